@@ -1,0 +1,81 @@
+"""What an environment is: a game to play, and the language that the game is played in."""
+
+import abc
+import dataclasses
+import re
+from collections.abc import Sequence
+from typing import Any
+
+Facts = frozenset[str]
+
+
+@dataclasses.dataclass(frozen=True)
+class Observation:
+    """An environment's reply, in the benchmark's own words."""
+
+    text: str
+    admissible: tuple[str, ...] = ()
+    reward: float = 0.0
+    done: bool = False
+    success: bool = False
+
+
+class Language:
+    """Pure functions over an environment's text. They hold no game state, so an agent may use them."""
+
+    #: What a pretrained model is told about the game and its commands.
+    instructions: str = "You act in a text environment. Reply with one action at a time."
+
+    def opening(self, text: str) -> str:
+        """The first observation as a model should read it."""
+        return text.strip()
+
+    def canonical(self, action: str) -> str:
+        """A form in which two spellings of one action are equal."""
+        return " ".join(action.lower().split())
+
+    def facts(self, known: Facts, text: str) -> Facts:
+        """What a player believes after reading `text`, real or predicted. By default, its sentences."""
+        sentences = (" ".join(part.lower().split()) for part in re.split(r"[.!?]\s|[.!?]$|\n", text))
+        return frozenset(filter(None, sentences))
+
+
+class Environment(abc.ABC):
+    """A text game. `tasks`, `reset` and `step` are required; snapshots and an expert are optional."""
+
+    language: Language = Language()
+
+    @abc.abstractmethod
+    def tasks(self, split: str) -> Sequence[str]:
+        """The ids of a split's tasks, in a fixed order."""
+
+    @abc.abstractmethod
+    def reset(self, task: str) -> Observation:
+        """Starts `task`."""
+
+    @abc.abstractmethod
+    def step(self, action: str) -> Observation:
+        """Plays `action`. Any text is allowed: the game says when it does nothing."""
+
+    def snapshot(self) -> Any:
+        """The current state, for `restore`. Override both only if a restored game replays exactly."""
+        raise NotImplementedError(f"{type(self).__name__} has no snapshots")
+
+    def restore(self, saved: Any) -> None:
+        """Returns to a snapshot, any number of times."""
+        raise NotImplementedError(f"{type(self).__name__} has no snapshots")
+
+    def expert(self) -> str:
+        """A good next action, from whatever state the game is in. Asking changes nothing."""
+        raise NotImplementedError(f"{type(self).__name__} has no expert")
+
+    def close(self) -> None:  # noqa: B027
+        """Frees whatever the environment holds."""
+
+    @property
+    def has_snapshots(self) -> bool:
+        return type(self).snapshot is not Environment.snapshot
+
+    @property
+    def has_expert(self) -> bool:
+        return type(self).expert is not Environment.expert
