@@ -1,0 +1,1 @@
+"""ALFWorld: household tasks in text, played from the benchmark's own game files."""
