@@ -1,0 +1,193 @@
+"""Runs environments in worker processes, so that they step while the accelerator samples."""
+
+import contextlib
+import functools
+import io
+import itertools
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+import types
+from collections.abc import Callable, Iterator, Sequence
+from concurrent import futures
+from typing import Any, Self
+
+import cloudpickle
+
+from comap_jax.envs.protocol import Environment
+from comap_jax.envs.worker import Call, Failure, Slots
+from comap_jax.errors import UserError
+
+__all__ = ["Call", "Failure", "Pool"]
+
+# A new interpreter, unlike multiprocessing's start methods, neither inherits JAX nor runs `__main__` again.
+_BOOT = (
+    "import sys; sys.path[:] = sys.argv[3:]; "
+    "from comap_jax.envs.worker import serve; serve(int(sys.argv[1]), int(sys.argv[2]))"
+)
+_SECONDS_TO_CLOSE = 2.0
+
+
+class Pool:
+    """Slot `i` is one long-lived environment in worker `i % workers`. With no workers, it is in this process.
+
+    A worker that dies, or takes over `timeout` seconds for its part of a batch, is counted in `replaced`.
+    """
+
+    def __init__(self, make_env: Callable[[], Environment], workers: int, timeout: float = 120.0) -> None:
+        if workers < 0 or timeout <= 0:
+            raise UserError(f"A pool needs workers >= 0 and timeout > 0, not {workers} and {timeout}.")
+        self.replaced = 0
+        self._timeout = timeout
+        self._local = Slots(make_env)
+        self._factory = _pickle_factory(make_env) if workers else b""
+        self._workers = [_Worker(self._factory) for _ in range(workers)]
+        self._calls: list[Call] | None = None
+        self._replies: dict[int, futures.Future[list[Any]]] = {}
+        self._deadline = 0.0
+        self._closed = False
+
+    def submit(self, calls: Sequence[Call]) -> None:
+        """Starts a batch and returns at once. Calls on one slot run in order."""
+        if self._closed or self._calls is not None:
+            raise RuntimeError(
+                "The pool is closed." if self._closed else "Take the last batch's results first."
+            )
+        shares: dict[int, list[Call]] = {}
+        for call in calls if self._workers else ():
+            shares.setdefault(call.slot % len(self._workers), []).append(call)
+        messages = {index: _pickle(share) for index, share in shares.items()}
+        self._replies = {index: self._workers[index].ask(message) for index, message in messages.items()}
+        self._calls, self._deadline = list(calls), time.monotonic() + self._timeout
+
+    def results(self) -> list[Any]:
+        """Waits for the batch. A call that failed gives a `Failure`, except that a `UserError` is raised."""
+        if self._calls is None:
+            raise RuntimeError("No batch has been submitted.")
+        if self._workers:
+            futures.wait(self._replies.values(), max(0.0, self._deadline - time.monotonic()))
+            replies = {index: self._collect(index) for index in self._replies}
+            results = [next(replies[call.slot % len(self._workers)]) for call in self._calls]
+        else:
+            results = [self._local.run(call) for call in self._calls]
+        self._calls = None
+        for result in results:
+            if isinstance(result, UserError):
+                raise result
+        return results
+
+    def close(self) -> None:
+        """Lets idle workers close their environments, and kills the rest."""
+        self._closed = True
+        idle = [worker for worker in self._workers if worker.hang_up()]
+        deadline = time.monotonic() + _SECONDS_TO_CLOSE
+        while self._workers:
+            worker = self._workers.pop()
+            worker.stop(max(0.0, deadline - time.monotonic()) if worker in idle else 0.0)
+        self._calls = None
+        self._local.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _collect(self, index: int) -> Iterator[Any]:
+        reply = self._replies[index]
+        late = not reply.done()
+        if not late and not isinstance(reply.exception(), EOFError | OSError):
+            # A job that could not be loaded is answered with one error for all its calls.
+            return itertools.cycle([Failure.of(error)] if (error := reply.exception()) else reply.result())
+        status = self._workers[index].stop()
+        self._workers[index] = _Worker(self._factory)
+        self.replaced += 1
+        fate = f"timed out after {self._timeout:g} s" if late else f"died with status {status}"
+        return itertools.repeat(Failure(f"The worker {fate}."))
+
+
+class _Worker:
+    """A process, and a thread that talks to it so that a full pipe never blocks the caller."""
+
+    def __init__(self, factory: bytes) -> None:
+        self._factory = factory
+        self._connection, channel = multiprocessing.Pipe()
+        lifeline, self._lifeline = multiprocessing.Pipe(duplex=False)
+        with channel, lifeline:
+            descriptors = (channel.fileno(), lifeline.fileno())
+            self._process = subprocess.Popen(
+                [sys.executable, "-c", _BOOT, *map(str, descriptors), *map(str, sys.path)],
+                stdin=subprocess.DEVNULL,
+                pass_fds=descriptors,
+                # In its own group, a worker misses the terminal's Ctrl-C and is killed with its children.
+                process_group=0,
+                # Importing a user's module may import JAX, which must leave the accelerator to the parent.
+                env={**os.environ, "JAX_PLATFORMS": "cpu"},
+            )
+        self._reply: futures.Future[list[Any]] | None = None
+
+    def ask(self, calls: bytes) -> futures.Future[list[Any]]:
+        self._reply = futures.Future()
+        threading.Thread(target=self._exchange, args=(calls, self._reply), daemon=True).start()
+        return self._reply
+
+    def hang_up(self) -> bool:
+        """Tells the worker to finish, if it is idle."""
+        if idle := self._reply is None or self._reply.done():
+            self._connection.close()
+        return idle
+
+    def stop(self, patience: float = 0.0) -> int:
+        """Ends the process and returns its exit status."""
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(patience)
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        status = self._process.wait()
+        futures.wait([self._reply] if self._reply else [], _SECONDS_TO_CLOSE)
+        self._connection.close()
+        self._lifeline.close()
+        return status
+
+    def _exchange(self, calls: bytes, reply: futures.Future[list[Any]]) -> None:
+        try:
+            self._connection.send((self._factory, calls))
+            reply.set_result(self._connection.recv())
+        except Exception as error:
+            reply.set_exception(error)
+
+
+def _pickle_factory(make_env: Callable[[], Environment]) -> bytes:
+    try:
+        return _pickle(make_env)
+    except Exception as error:
+        raise UserError(f"The environment cannot be sent to a worker ({error}). Use workers=0.") from error
+
+
+def _pickle(job: object) -> bytes:
+    buffer = io.BytesIO()
+    _Pickler(buffer).dump(job)
+    return buffer.getvalue()
+
+
+class _Pickler(cloudpickle.Pickler):
+    """Sends by value the code of modules that a worker could not import, such as those loaded from a path."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, type | types.FunctionType):
+            _send_whole_unless_importable(value.__module__)
+        return super().reducer_override(value)
+
+
+@functools.cache
+def _send_whole_unless_importable(name: str) -> None:
+    module, package = sys.modules.get(name), str(name).partition(".")[0]
+    if module is None or module.__name__ not in sys.modules or package == "__main__":
+        return
+    # Asked directly, the finders look at the disk and not at what happens to be loaded.
+    if not any(finder.find_spec(package, None) for finder in sys.meta_path):
+        cloudpickle.register_pickle_by_value(module)

@@ -1,0 +1,121 @@
+"""The process behind a `Pool`: it keeps some slots' environments, and runs calls on them."""
+
+import contextlib
+import dataclasses
+import os
+import pickle
+import signal
+import threading
+from collections.abc import Callable, Sequence
+from multiprocessing.connection import Connection
+from typing import Any, NamedTuple
+
+import cloudpickle
+
+from comap_jax.envs.protocol import Environment
+from comap_jax.errors import UserError
+
+
+class Call(NamedTuple):
+    """`function(env, *args)`, on the environment in `slot`."""
+
+    slot: int
+    function: Callable[..., Any]
+    args: tuple[Any, ...] = ()
+
+
+@dataclasses.dataclass(frozen=True)
+class Failure:
+    """Stands in for the result of a call that raised, or whose worker was lost."""
+
+    cause: str
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Failure":
+        return cls(f"{type(error).__name__}: {error}")
+
+
+class Slots:
+    """Environments, each made when its slot is first called."""
+
+    def __init__(self, make_env: Callable[[], Environment]) -> None:
+        self._make_env = make_env
+        self._envs: dict[int, Environment] = {}
+
+    def run(self, call: Call) -> Any:
+        """The call's result, a `Failure`, or a `UserError` for the pool to raise."""
+        try:
+            if call.slot not in self._envs:
+                self._envs[call.slot] = _guard(self._make_env())
+            return call.function(self._envs[call.slot], *call.args)
+        except UserError as error:
+            return UserError(str(error))
+        except Exception as error:
+            return Failure.of(error)
+
+    def close(self) -> None:
+        while self._envs:
+            self._envs.popitem()[1].close()
+
+
+def _guard(env: Environment) -> Environment:
+    """Makes `step` raise until a game has begun, so that no episode carries on in a replaced worker."""
+
+    def refuse(action: str) -> Any:
+        raise RuntimeError("No game is running in this slot: it was never reset, or its worker was lost.")
+
+    def unlocking(begin: Callable[..., Any]) -> Callable[..., Any]:
+        def unlock(*args: Any, **kwargs: Any) -> Any:
+            for name in guards:
+                vars(env).pop(name, None)
+            return begin(*args, **kwargs)
+
+        return unlock
+
+    guards = {"step": refuse, "reset": unlocking(env.reset), "restore": unlocking(env.restore)}
+    vars(env).update(guards)
+    return env
+
+
+def serve(channel: int, lifeline: int) -> None:
+    """Answers batches of calls until the pool closes `channel`. Both arguments are file descriptors."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    for descriptor in (channel, lifeline):
+        os.set_inheritable(descriptor, False)
+    threading.Thread(target=_die_with_parent, args=(lifeline,), daemon=True).start()
+    connection = Connection(channel)
+    slots = None
+    with contextlib.suppress(EOFError, ConnectionError):
+        while True:
+            factory, calls = connection.recv()
+            try:
+                slots = slots or Slots(pickle.loads(factory))
+                results = [slots.run(call) for call in pickle.loads(calls)]
+            except Exception as error:
+                results = [
+                    UserError(f"A worker cannot load its job ({Failure.of(error).cause}). Use workers=0.")
+                ]
+            connection.send_bytes(_pickle(results))
+    if slots:
+        slots.close()
+
+
+def _die_with_parent(lifeline: int) -> None:
+    """Nothing is ever written to the lifeline, so reading returns only once the parent is gone."""
+    os.read(lifeline, 1)
+    os.killpg(os.getpid(), signal.SIGKILL)  # The pool makes each worker the leader of its own group.
+
+
+def _pickle(results: Sequence[Any]) -> bytes:
+    try:
+        return cloudpickle.dumps(results)
+    except Exception:
+        return cloudpickle.dumps([_sendable(result) for result in results])
+
+
+def _sendable(result: Any) -> Any:
+    try:
+        cloudpickle.dumps(result)
+    except Exception as error:
+        return Failure.of(error)
+    return result
