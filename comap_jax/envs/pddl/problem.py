@@ -36,13 +36,19 @@ def read_problem(text: str, domain: Domain) -> Problem:
     for name in ("init", "goal"):
         if name not in sections:
             raise GameError(f"no :{name} section")
-    objects = dict(domain.constants + typed_names(sections.get("objects", "").split()))
+    objects = dict(domain.constants) | _read_objects(sections.get("objects", "").split())
     facts = _read_facts(sections["init"], domain)
     entities = set(itertools.chain.from_iterable(itertools.chain.from_iterable(facts.values())))
     if undeclared := entities.difference(objects):
         raise GameError(f"{min(undeclared)} is not among the :objects")
     world = {name: Relation(rows) for name, rows in (facts | _list_types(objects, domain)).items()}
     return Problem(world, sorted(entities), _read_goal(sections["goal"], domain))
+
+
+def _read_objects(words: list[str]) -> dict[str, str]:
+    if len(words) % 3 == 0 and set(words[1::3]) == {"-"}:  # One type each, as generated files have it.
+        return dict(zip(words[::3], words[2::3], strict=True))
+    return dict(typed_names(words))
 
 
 def _read_facts(text: str, domain: Domain) -> dict[str, list[Row]]:

@@ -74,7 +74,9 @@ def _compile_step(part: Formula, scope: Scope, new: Scope, fluents: Collection[s
         case Not(Atom("=", terms)):
             return _compare(terms, scope, equal=False)
         case Atom():
-            return _join(part, scope, new)
+            return _join(part, scope, new) if new else _look_up(part, scope, present=True)
+        case Not(Atom() as atom):
+            return _look_up(atom, scope, present=False)
         case Not(body):
             return _exclude(compile_query(body, scope, (), fluents))
     assert isinstance(part, Or), "conjuncts() flattens the rest"
@@ -84,6 +86,16 @@ def _compile_step(part: Formula, scope: Scope, new: Scope, fluents: Collection[s
 def _compare(terms: Sequence[Term], scope: Scope, equal: bool) -> Query:
     values = compile_terms(terms, scope)
     return lambda world, rows: [row for row in rows if ((pair := values(row))[0] == pair[1]) is equal]
+
+
+def _look_up(atom: Atom, scope: Scope, present: bool) -> Query:
+    predicate, fact_of = atom.predicate, compile_terms(atom.terms, scope)
+
+    def look_up(world: World, rows: list[Row]) -> list[Row]:
+        facts = world.get(predicate, EMPTY).rows
+        return [row for row in rows if (fact_of(row) in facts) is present]
+
+    return look_up
 
 
 def _exclude(query: Query) -> Query:

@@ -61,7 +61,8 @@ class Relation:
         return changed
 
     def build_index(self, pattern: Pattern, world: World) -> Index:
-        rows = [row for row in self.rows if len(row) == pattern.arity]
+        # A grammar's conditions are not checked against the domain, so they may have the wrong arity.
+        rows: Iterable[Row] = self.rows if len(next(iter(self.rows), ())) == pattern.arity else ()
         for position, name in pattern.constants:
             rows = [row for row in rows if row[position] == name]
         for position, first in pattern.repeats:
