@@ -1,0 +1,30 @@
+import os
+
+import pytest
+
+
+def data_folder(variable):
+    if not os.environ.get(variable):
+        pytest.skip(f"{variable} is not set")
+    return os.environ[variable]
+
+
+@pytest.fixture(scope="session")
+def data_dir():
+    return data_folder("ALFWORLD_DATA")
+
+
+@pytest.fixture(scope="session", params=["ALFWORLD_DATA", "ALFWORLD_LEGACY_DATA"])
+def either_wording(request):
+    return data_folder(request.param)
+
+
+@pytest.fixture(scope="session")
+def textworld():
+    """TextWorld's own engine, with entities named by their ids."""
+    for module in ("alfworld", "fast_downward"):
+        pytest.importorskip(module, reason="the alfworld extra is not installed")
+    from textworld import EnvInfos
+    from textworld.envs import PddlEnv
+
+    return PddlEnv(EnvInfos(admissible_commands=True, won=True))
