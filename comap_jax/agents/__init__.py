@@ -1,0 +1,1 @@
+"""How an action is chosen. An agent is a coroutine over the models, and has no access to the environment."""

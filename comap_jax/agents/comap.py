@@ -1,0 +1,41 @@
+"""The COMAP decision: draft, predict, reflect, gate."""
+
+import dataclasses
+
+from comap_jax.agents.agent import Turn
+from comap_jax.agents.policy import command
+from comap_jax.data.episode import Step
+from comap_jax.errors import UserError
+
+
+@dataclasses.dataclass(frozen=True)
+class Comap:
+    """Executes the refined action if p > `tau_p`, q > `tau_q` and it differs from the draft."""
+
+    tau_p: float = 0.5
+    tau_q: float = 0.6
+
+    def __post_init__(self) -> None:
+        if not (0 <= self.tau_p <= 1 and 0 <= self.tau_q <= 1):
+            raise UserError("Comap.tau_p and Comap.tau_q are probabilities: keep them between 0 and 1.")
+
+    async def decide(self, turn: Turn) -> Step:
+        history, policy = turn.history, turn.policy
+
+        draft = await policy.draft(history)
+        drafted = command(history, draft)
+        prediction = await turn.world_model.predict(history, drafted)
+        future = await turn.state_gate(drafted, prediction) if turn.state_gate else prediction
+        p = await policy.revise_probability(history, draft, future)
+        step = Step(drafted, draft, prediction, p=p, saw_outcome=future is not prediction)
+        if p <= self.tau_p and not turn.explore:
+            return step
+
+        reflection, refined = await policy.reflect(history, draft, future)
+        alternative, q = command(history, refined), refined.confidence
+        differs = turn.language.canonical(alternative.text) != turn.language.canonical(drafted.text)
+        revised = p > self.tau_p and q > self.tau_q and differs
+        action = alternative if revised else drafted
+        return dataclasses.replace(
+            step, action=action, reflection=reflection, refined=refined, q=q, revised=revised
+        )

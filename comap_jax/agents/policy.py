@@ -1,0 +1,64 @@
+"""The things that an agent can ask of the policy."""
+
+import dataclasses
+from collections.abc import Awaitable, Callable
+
+from comap_jax.agents.actions import parse_action
+from comap_jax.data.episode import ABSENT, Text
+from comap_jax.data.prompts import History, Prompt, flatten
+from comap_jax.errors import UserError
+from comap_jax.sampling.sampler import Completion
+
+
+@dataclasses.dataclass(frozen=True)
+class Decoding:
+    """How the policy samples. Temperature 0 is greedy."""
+
+    temperature: float = 0.7
+    top_p: float = 0.9
+
+    def __post_init__(self) -> None:
+        if self.temperature < 0 or not 0 < self.top_p <= 1:
+            raise UserError("A temperature must be at least 0, and top_p in (0, 1].")
+
+
+@dataclasses.dataclass(frozen=True)
+class Policy:
+    """The policy at one decision. `seed` names that decision, so its samples do not depend on scheduling."""
+
+    generate: Callable[..., Awaitable[Completion]]
+    decoding: Decoding
+    seed: str
+
+    async def draft(self, history: History) -> Text:
+        return await self._write(history, history.drafting(), history.prompts.settings.draft_tokens, "draft")
+
+    async def revise_probability(self, history: History, draft: Text, future: Text) -> float:
+        """The refinement head's p."""
+        return (await self.generate(prompt=flatten(history.reflecting(draft, future)), max_tokens=1)).p
+
+    async def reflect(self, history: History, draft: Text, future: Text) -> tuple[Text, Text]:
+        """The reflection's text, absent if it has no token budget, and the refined action."""
+        settings, reflection = history.prompts.settings, ABSENT
+        if settings.reflection_tokens:
+            prompt = history.reflecting(draft, future)
+            reflection = await self._write(history, prompt, settings.reflection_tokens, "reflection")
+        prompt = history.refining(draft, future, reflection)
+        return reflection, await self._write(history, prompt, settings.refined_tokens, "refined")
+
+    async def _write(self, history: History, prompt: Prompt, max_tokens: int, purpose: str) -> Text:
+        completion = await self.generate(
+            prompt=flatten(prompt),
+            max_tokens=max_tokens,
+            stops=history.prompts.tokenizer.stops,
+            temperature=self.decoding.temperature,
+            top_p=self.decoding.top_p,
+            seed=f"{self.seed}/{purpose}",
+        )
+        return history.prompts.sampled(completion.tokens, completion.log_probs)
+
+
+def command(history: History, written: Text) -> Text:
+    """The action in a sample. A bare action keeps the very ids that were sampled."""
+    action = parse_action(written.text)
+    return Text(action, written.ids) if action == written.text.strip() else history.prompts.action(action)

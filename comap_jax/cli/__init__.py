@@ -1,0 +1,1 @@
+"""The `comap` command: argument parsing and gin. Nothing else imports this package."""

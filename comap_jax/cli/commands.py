@@ -1,0 +1,104 @@
+"""What each command does."""
+
+import argparse
+import contextlib
+import json
+import pathlib
+import re
+from collections.abc import Iterator, Sequence
+
+from comap_jax.cli import configuration
+from comap_jax.data.shards import Trajectories
+from comap_jax.errors import UserError
+from comap_jax.training.arena import Arena
+from comap_jax.training.assessment import assess
+from comap_jax.training.console import Console
+from comap_jax.training.experiment import Experiment
+from comap_jax.training.loop import Loop
+from comap_jax.training.workdir import Workdir
+
+_DEFAULT_CONFIG = "quickstart"
+
+
+def train(arguments: argparse.Namespace) -> None:
+    with _loop(arguments) as loop:
+        evaluated = len(loop.workdir.rounds())
+        loop.train()
+        if len(loop.workdir.rounds()) == evaluated:
+            loop.console.results(loop.workdir.rounds())
+            loop.console.say("This run was already finished. Raise Rounds.count to go on.")
+        loop.console.say(f"Results are in {loop.workdir.path / 'summary.json'}")
+
+
+def collect(arguments: argparse.Namespace) -> None:
+    with _loop(arguments) as loop:
+        if (stage := loop.collect_next()) is None:
+            raise UserError("Every round of this run is trained. Raise Rounds.count to collect another.")
+        loop.console.say(f"The split {stage.name} is in {loop.workdir.trajectories.folder}")
+
+
+def evaluate(arguments: argparse.Namespace) -> None:
+    if arguments.workdir and arguments.model:
+        raise UserError("Give --workdir for a trained run or --model for an untrained model, not both.")
+    if arguments.round and not arguments.workdir:
+        raise UserError("--round needs the --workdir of a run.")
+    store = Trajectories(arguments.save) if arguments.save else None
+    if store and store.folder.exists():
+        raise UserError(f"{store.folder} exists already. Give --save a new folder.")
+
+    trained, bindings = None, []
+    if arguments.workdir:
+        trained = (workdir := Workdir(arguments.workdir)), workdir.choose_round(arguments.round)
+    if arguments.model:
+        bindings = [f"Model.pretrained = {arguments.model!r}", "Model.lora = @Lora()"]
+    configs = arguments.config if trained else arguments.config or ["base/pretrained"]
+    experiment, _ = _configure(arguments, trained and trained[0], configs, bindings)
+    with Arena(experiment) as arena:
+        split = arguments.split or experiment.env.test_split
+        limit = arguments.tasks or (
+            experiment.evaluation.test_tasks if split == experiment.env.test_split else None
+        )
+        scores, episodes = assess(arena, trained, split, limit, arguments.shots, Console())
+    if store:
+        store.keep("evaluation", episodes)
+    print(json.dumps(scores, indent=2))
+
+
+COMMANDS = {"train": train, "collect": collect, "eval": evaluate}
+
+
+def _configure(
+    arguments: argparse.Namespace, base: Workdir | None, configs: Sequence[str], bindings: Sequence[str] = ()
+) -> tuple[Experiment, str]:
+    """The experiment made of a run's stored config, then `configs`, then the bindings."""
+    seed = [] if arguments.seed is None else [f"Run.seed = {arguments.seed}"]
+    if base and not base.config.exists():
+        raise UserError(f"{base.config} is missing. Give the run's configs with --config.")
+    return configuration.load(
+        configs, [*bindings, *arguments.set, *seed], base.config.read_text() if base else ""
+    )
+
+
+@contextlib.contextmanager
+def _loop(arguments: argparse.Namespace) -> Iterator[Loop]:
+    names = [pathlib.Path(config).stem for config in arguments.config or [_DEFAULT_CONFIG]]
+    names += [f"seed{arguments.seed}"] if arguments.seed else []
+    workdir = Workdir(arguments.workdir or pathlib.Path("runs", "-".join(names)))
+    source = arguments.init_from or (
+        workdir.started and not workdir.checkpoints.rounds() and workdir.manifest()["parent"]
+    )
+    parent = _parent(source) if source else None
+    if parent and workdir.started and workdir.manifest()["parent"] is None:
+        raise UserError(f"{workdir.path} holds a run that is no fork. Give the fork a --workdir of its own.")
+
+    # A fork's configs apply on top of its parent's. Otherwise configs, if given, are the whole experiment.
+    base = workdir if workdir.started and not arguments.config else parent and parent[0]
+    experiment, config = _configure(arguments, base, arguments.config or ([] if base else [_DEFAULT_CONFIG]))
+    with Arena(experiment) as arena:
+        yield Loop(arena, workdir, config, Console(), parent)
+
+
+def _parent(source: str) -> tuple[Workdir, int]:
+    match = re.fullmatch(r"(.+):(\d+|best|latest)", source)
+    workdir = Workdir(match[1] if match else source)
+    return workdir, workdir.choose_round(match and match[2])

@@ -1,0 +1,175 @@
+"""Builds an `Experiment` from gin files and bindings."""
+
+import collections.abc
+import dataclasses
+import difflib
+import functools
+import inspect
+import pathlib
+import tokenize
+import types
+import typing
+from collections.abc import Sequence
+from typing import Any
+
+import gin
+
+import comap_jax
+from comap_jax.agents.comap import Comap
+from comap_jax.agents.react import React
+from comap_jax.errors import UserError
+from comap_jax.models.config import Lora
+from comap_jax.objectives import policy, world
+from comap_jax.objectives.term import Term
+from comap_jax.training.experiment import Env, Experiment
+
+_PACKAGE = pathlib.Path(comap_jax.__file__).parent
+#: Inside the package once installed, and beside it in a checkout.
+CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+
+_SECTIONS = {field.name: field.type for field in dataclasses.fields(Experiment) if field.name != "agent"}
+_TERMS = [
+    kind
+    for module in (policy, world)
+    for _, kind in inspect.getmembers(module, inspect.isclass)
+    if issubclass(kind, Term) and kind.__module__ == module.__name__
+]
+_CLASSES: dict[str, Any] = {
+    kind.__name__: kind for kind in (*_SECTIONS.values(), *_TERMS, Comap, React, Lora, Experiment)
+}  # type: ignore[union-attr]
+
+
+def packaged() -> list[str]:
+    names = (path.relative_to(CONFIGS).with_suffix("").as_posix() for path in CONFIGS.rglob("*.gin"))
+    return sorted(name for name in names if not name.startswith("base/"))
+
+
+def load(configs: Sequence[str], bindings: Sequence[str], stored: str = "") -> tuple[Experiment, str]:
+    """The experiment, and its operative config. It is `stored` or the defaults, then `configs`, then `bindings`."""
+    paths = [_find(config) for config in configs]
+    builders = _register()
+    gin.clear_config()
+    if stored:
+        _parse(stored, "the run's config.gin")
+    for path in paths if stored else [CONFIGS / "base" / "comap.gin", *paths]:
+        _parse_file(path)
+    for binding in bindings:
+        _parse(binding, f"--set {binding!r}")
+    try:
+        sections = {name: builders[kind]() for name, kind in _SECTIONS.items()}
+        experiment = builders[Experiment](**sections)
+    except (UserError, TypeError, ValueError, KeyError) as error:
+        raise UserError(_first_line(error)) from error
+    return experiment, gin.operative_config_str()
+
+
+def _find(config: str, beside: pathlib.Path | None = None) -> pathlib.Path:
+    path = pathlib.Path(config).expanduser()
+    for candidate in ((beside or pathlib.Path()) / path, path, CONFIGS / config, CONFIGS / f"{config}.gin"):
+        if candidate.is_file():
+            return candidate
+    raise UserError(f"{config!r} is no file and no packaged config.{_suggest(config, packaged())}")
+
+
+def _parse_file(path: pathlib.Path, including: tuple[pathlib.Path, ...] = ()) -> None:
+    if path.resolve() in including:
+        raise UserError(f"{path} includes itself.")
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise UserError(f"Cannot read {path} as UTF-8 text: {error}") from error
+    _parse(text, str(path), (*including, path.resolve()))
+
+
+def _parse(text: str, source: str, including: tuple[pathlib.Path, ...] = ()) -> None:
+    """Applies statements one at a time, so that an error can name its line and an include can be a packaged name."""
+    line = 1
+    try:
+        for statement in gin.config_parser.ConfigParser(text, gin.config.ParserDelegate()):
+            line = statement.location.line_num
+            if isinstance(statement, gin.config_parser.IncludeStatement):
+                _parse_file(_find(statement.filename, including[-1].parent if including else None), including)
+            elif isinstance(statement, gin.config_parser.ImportStatement):
+                gin.parse_config(statement.format())
+            elif isinstance(statement, gin.config_parser.BindingStatement):
+                _bind(statement.scope, statement.selector, statement.arg_name, statement.value)
+    except SyntaxError as error:
+        hint = " Write `Section.setting = value`, with text in quotes and True, False or None capitalised."
+        raise UserError(
+            f"{_where(source, error.lineno, including)}: {error.msg.splitlines()[0]}{hint}"
+        ) from error
+    except (ValueError, ImportError, tokenize.TokenError) as error:
+        raise UserError(f"{_where(source, line, including)}: {_first_line(error)}") from error
+
+
+def _where(source: str, line: int | None, including: tuple[pathlib.Path, ...]) -> str:
+    return f"{source}, line {line}" if including else source
+
+
+def _bind(scope: str, selector: str, name: str, value: Any) -> None:
+    if not name:  # A macro.
+        gin.bind_parameter((f"{scope}/{selector}" if scope else selector, "gin.macro", "value"), value)
+        return
+    if scope not in ("", "warmup") and selector in _CLASSES:
+        raise UserError(f"There is no scope {scope!r}. The warm-up's terms are under warmup/.")
+    kind = _CLASSES.get(selector)
+    settings = [field.name for field in dataclasses.fields(kind)] if kind else []
+    if kind and kind is not Env and name not in settings:
+        raise UserError(f"{selector} has no setting {name!r}.{_suggest(name, settings)}")
+    try:
+        gin.bind_parameter((scope, selector, name), value)
+    except ValueError as error:
+        if kind:
+            raise
+        raise UserError(f"{_first_line(error)}{_suggest(selector, sorted(_CLASSES))}") from error
+
+
+def _suggest(name: str, known: Sequence[str]) -> str:
+    close = difflib.get_close_matches(name, known, n=1)
+    return f" Did you mean {close[0]}?" if close else f" Choose from: {', '.join(known)}."
+
+
+def _first_line(error: Exception) -> str:
+    """Gin appends its call stack to a message."""
+    return str(error).partition("\n")[0]
+
+
+@functools.cache
+def _register() -> dict[Any, Any]:
+    return {
+        kind: gin.external_configurable(_builder(kind), name, module="comap")
+        for name, kind in _CLASSES.items()
+    }
+
+
+def _builder(kind: Any) -> Any:
+    """A function that checks the types of a class's settings, then builds it."""
+    hints = typing.get_type_hints(kind)
+
+    def build(**settings: Any) -> Any:
+        if kind is Env:
+            options = {name: settings.pop(name) for name in list(settings) if name not in hints}
+            settings["options"] = {**settings.get("options", {}), **options}
+        for name, value in settings.items():
+            if not _conforms(value, hints[name]):
+                expected = getattr(hints[name], "__name__", hints[name])
+                raise UserError(f"{kind.__name__}.{name} should be of type {expected}, not {value!r}.")
+        return kind(**settings)
+
+    # Gin reads the defaults from the signature, and writes them into the operative config.
+    parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in inspect.signature(kind).parameters.values()]
+    if kind is Env:
+        parameters.append(inspect.Parameter("other_options", inspect.Parameter.VAR_KEYWORD))
+    build.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    return build
+
+
+def _conforms(value: Any, hint: Any) -> bool:
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if origin is types.UnionType:
+        return any(_conforms(value, option) for option in arguments)
+    if origin is collections.abc.Sequence:
+        return isinstance(value, list | tuple) and all(_conforms(item, arguments[0]) for item in value)
+    if hint in (int, float):
+        return isinstance(value, hint | int) and not isinstance(value, bool)
+    return isinstance(value, origin or hint)

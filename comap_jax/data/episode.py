@@ -1,0 +1,81 @@
+"""The record of an episode. Its fields are the stored format: see docs/formats.md before changing one."""
+
+import dataclasses
+import math
+
+from comap_jax.models.tokenizer import Tokens
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Text:
+    """One message. Its ids end with the stop token unless it was cut short. With no ids, it is absent."""
+
+    text: str = ""
+    ids: Tokens = ()
+    #: One for each id, if the message was sampled.
+    log_probs: tuple[float, ...] = ()
+
+    def __bool__(self) -> bool:
+        return bool(self.ids)
+
+    @property
+    def confidence(self) -> float:
+        """The geometric mean of the sampled tokens' probabilities."""
+        return math.exp(sum(self.log_probs) / len(self.log_probs))
+
+
+ABSENT = Text()
+#: Stands for a probability, score or label that was not computed.
+UNKNOWN = -1.0
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Step:
+    """One decision, what came of it, and the labels that training gave it."""
+
+    action: Text
+
+    draft: Text = ABSENT
+    prediction: Text = ABSENT
+    reflection: Text = ABSENT
+    refined: Text = ABSENT
+    p: float = UNKNOWN
+    q: float = UNKNOWN
+    #: The action gate chose the refined action.
+    revised: bool = False
+
+    observation: Text = ABSENT
+    reward: float = 0.0
+    #: The world model's prediction for the executed action, which need not be the draft.
+    action_prediction: Text = ABSENT
+    #: The same action was taken before in this episode, from the same beliefs.
+    repeated: bool = False
+
+    draft_outcome: Text = ABSENT
+    #: Delta-F1 between the prediction and the draft's real outcome.
+    agreement: float = UNKNOWN
+    #: The world-state gate replaced the prediction with the draft's real outcome.
+    state_gated: bool = False
+    #: The agent itself reflected on the real outcome, and not only the supervised rows.
+    saw_outcome: bool = False
+
+    expert: Text = ABSENT
+    #: The expert's action was executed in place of the agent's.
+    overruled: bool = False
+    #: The action that reflection should yield.
+    target: Text = ABSENT
+    #: 1 if the draft should have been revised, 0 if not.
+    revise_label: float = UNKNOWN
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Episode:
+    task: str
+    opening: Text
+    steps: tuple[Step, ...]
+    success: bool = False
+    #: Episodes of one task that were collected to be compared share a group.
+    group: int = 0
+    #: The policy's sampling temperature, which its log-probabilities are scaled by.
+    temperature: float = 0.0
+    expert_queries: int = 0

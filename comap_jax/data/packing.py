@@ -1,0 +1,146 @@
+"""Packs trees into rows, and rows into batches."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+import jax
+import numpy as np
+
+from comap_jax.data.rows import CHUNK, Batch, Example, Rows, Targets, Trees
+from comap_jax.data.trees import merge
+from comap_jax.errors import UserError
+
+#: A decision's examples, each with its term's name.
+Examples = Sequence[tuple[str, Example]]
+#: For each set of weights, its terms, and whether each has a teacher.
+Layout = Mapping[str, Mapping[str, bool]]
+
+_OPEN_ROWS = 6
+
+
+@dataclasses.dataclass(frozen=True)
+class Packing:
+    row_length: int = 4096
+    #: Decisions in a step, on average: a row that is not yet full waits for a later step.
+    batch_decisions: int = 16
+    #: The most rows that one set of weights gets in a step. Rows beyond it make further steps.
+    max_rows: int = 8
+    #: Rows per device in one pass. It trades memory for speed, and does not change the gradient.
+    micro_batch_rows: int = 1
+
+    def __post_init__(self) -> None:
+        if min(dataclasses.astuple(self)) < 1:
+            raise UserError("Every setting of Packing must be at least 1.")
+        if self.row_length % CHUNK:
+            raise UserError(f"Packing.row_length must be a multiple of {CHUNK}, not {self.row_length}.")
+
+
+def _sizes(piece: Rows) -> dict[tuple[str, str], int]:
+    return {
+        ("trees", ""): np.size(piece.trees.tokens),
+        **{("targets", term): np.size(targets.token) for term, targets in piece.targets.items()},
+        **{("teachers", term): np.size(trees.tokens) for term, trees in piece.teachers.items()},
+    }
+
+
+@dataclasses.dataclass(eq=False)
+class _Row:
+    """Pieces, each with its offset into every array of the row."""
+
+    pieces: list[tuple[Rows, dict[tuple[str, str], int]]] = dataclasses.field(default_factory=list)
+    used: dict[tuple[str, str], int] = dataclasses.field(default_factory=dict)
+
+    @property
+    def fill(self) -> int:
+        return max(self.used.values())
+
+    def add(self, piece: Rows, length: int) -> bool:
+        used = self.used | {key: self.used.get(key, 0) + size for key, size in _sizes(piece).items()}
+        if fits := max(used.values()) <= length:
+            self.pieces.append((piece, self.used))
+            self.used = used
+        return fits
+
+    def write(self, rows: Rows, index: int) -> None:
+        def copy(source: Trees | Targets, destination: Trees | Targets, offset: int) -> None:
+            for values, array in zip(source, destination, strict=True):
+                array[index, offset : offset + len(values)] = values
+
+        for piece, offsets in self.pieces:
+            start = offsets.get(("trees", ""), 0)
+            copy(piece.trees._replace(ends=piece.trees.ends + start), rows.trees, start)
+            for term, targets in piece.targets.items():
+                teacher_start = offsets.get(("teachers", term), 0)
+                moved = targets._replace(
+                    source=targets.source + start, teacher_source=targets.teacher_source + teacher_start
+                )
+                copy(moved, rows.targets[term], offsets.get(("targets", term), 0))
+                if trees := piece.teachers.get(term):
+                    copy(trees._replace(ends=trees.ends + teacher_start), rows.teachers[term], teacher_start)
+
+
+class _Shelf:
+    """Best-fit packing over a few open rows."""
+
+    def __init__(self, length: int) -> None:
+        self.length = length
+        self.open: list[_Row] = []
+        self.closed: list[_Row] = []
+
+    def add(self, piece: Rows) -> None:
+        if not any(row.add(piece, self.length) for row in self.open):
+            self.open.append(row := _Row())
+            row.add(piece, self.length)
+        self.open.sort(key=lambda row: -row.fill)
+        if len(self.open) > _OPEN_ROWS or self.open[0].fill >= 0.95 * self.length:
+            self.closed.append(self.open.pop(0))
+
+    def take(self, most: int) -> list[_Row]:
+        taken, self.closed = self.closed[:most], self.closed[most:]
+        return taken
+
+
+def pack(
+    episodes: Iterable[Sequence[Examples]], layout: Layout, packing: Packing, devices: int = 1
+) -> Iterator[Batch]:
+    """Batches that hold every example of every decision once. `devices` share each micro-batch's rows."""
+    shelves = {learner: _Shelf(packing.row_length) for learner in layout}
+
+    def batches(finish: bool) -> Iterator[Batch]:
+        for shelf in shelves.values():
+            # With batches smaller than a row, waiting for full rows would make the batches larger.
+            count = len(shelf.open) if finish else int(not shelf.closed)
+            shelf.closed, shelf.open = shelf.closed + shelf.open[:count], shelf.open[count:]
+        while any(shelf.closed for shelf in shelves.values()):
+            yield {
+                learner: _stack(shelf.take(packing.max_rows), layout[learner], packing, devices)
+                for learner, shelf in shelves.items()
+            }
+
+    waiting = 0
+    for decisions in episodes:
+        for first in range(0, len(decisions), packing.batch_decisions):
+            part = decisions[first : first + packing.batch_decisions]
+            for learner, shelf in shelves.items():
+                own = (pair for examples in part for pair in examples if pair[0] in layout[learner])
+                for piece in merge(own, packing.row_length):
+                    shelf.add(piece)
+            waiting += len(part)
+            if waiting >= packing.batch_decisions:
+                waiting -= packing.batch_decisions
+                yield from batches(finish=False)
+    yield from batches(finish=True)
+
+
+def _stack(rows: Sequence[_Row], terms: Mapping[str, bool], packing: Packing, devices: int) -> Rows:
+    length, per_pass = packing.row_length, packing.micro_batch_rows * devices
+    capacity = -(-packing.max_rows // per_pass) * per_pass
+    empty = Rows(
+        Trees.padding(length),
+        {term: Targets.padding(length) for term in terms},
+        {term: Trees.padding(length) for term, has_teacher in terms.items() if has_teacher},
+    )
+    stacked = jax.tree.map(lambda array: np.tile(array, (capacity, 1)), empty)
+    for index, row in enumerate(rows):
+        row.write(stacked, index)
+    return jax.tree.map(lambda array: array.reshape(-1, per_pass, length), stacked)

@@ -1,0 +1,197 @@
+"""How an episode so far becomes a prompt. Agents and the trainer share this, so they see the same tokens.
+
+The policy's dialogue has the environment as the user; the world model's is its mirror image. A history is a
+trunk, and every prompt is a branch: the trunk plus something that later prompts do not contain.
+"""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator
+
+from comap_jax.data.episode import Episode, Step, Text
+from comap_jax.errors import UserError
+from comap_jax.models.tokenizer import Tokenizer, Tokens
+
+#: Runs of tokens. The packer stores a run once for all the prompts that start alike.
+Prompt = tuple[Tokens, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Prompting:
+    """The words around an episode's text, and the token budgets. `{instructions}` is the environment's."""
+
+    context_length: int = 2048
+    draft_tokens: int = 64
+    prediction_tokens: int = 192
+    #: With 0, reflection goes straight to the refined action.
+    reflection_tokens: int = 0
+    refined_tokens: int = 16
+
+    policy_system: str = "{instructions} Reply with the next command and nothing else."
+    world_system: str = (
+        "You are a text environment. Answer each command exactly as the environment would. "
+        "The player was told: {instructions}\n\nThe episode began:\n"
+    )
+    before_future: str = "That command has not been played yet. Its likely outcome:\n"
+    ask_refined: str = "\nReply with the command to play, the same or a better one."
+    ask_reflection: str = "\nIn a sentence or two, would that help with the task?"
+    after_reflection: str = "Now reply with the command to play, and nothing else."
+    before_hint: str = "\n(The real outcome, for reference: "
+    after_hint: str = ")"
+
+    def __post_init__(self) -> None:
+        if (
+            min(self.draft_tokens, self.prediction_tokens, self.refined_tokens) < 1
+            or self.reflection_tokens < 0
+        ):
+            raise UserError("Prompting's token budgets must be at least 1 (reflection_tokens may be 0).")
+
+    def phrases(self) -> dict[str, str]:
+        return {name: value for name, value in dataclasses.asdict(self).items() if isinstance(value, str)}
+
+
+def flatten(prompt: Prompt) -> Tokens:
+    return tuple(itertools.chain.from_iterable(prompt))
+
+
+def _length(prompt: Prompt) -> int:
+    return sum(map(len, prompt))
+
+
+class Prompts:
+    """`Prompting`, tokenised for one model and one environment."""
+
+    def __init__(self, prompting: Prompting, tokenizer: Tokenizer, instructions: str) -> None:
+        self.settings, self.tokenizer, self.template = prompting, tokenizer, tokenizer.template
+        self.phrase = phrase = {
+            name: tokenizer.encode(text.replace("{instructions}", instructions))
+            for name, text in prompting.phrases().items()
+        }
+        template = self.template
+        with_system = template.before_system + phrase["policy_system"] + template.before_first_user
+        self.policy_head = with_system if phrase["policy_system"] else template.before_lone_user
+        self.world_head = template.before_system + phrase["world_system"]
+
+        self.action_limit = max(prompting.draft_tokens, prompting.refined_tokens)
+        self.turn_overhead = len(template.before_user + template.before_generation)
+        asking = len(phrase["before_future"] + phrase["ask_refined"]) + 2 * self.turn_overhead
+        if prompting.reflection_tokens:
+            asking += len(phrase["ask_reflection"] + phrase["after_reflection"]) + self.turn_overhead
+        reflecting = asking + prompting.reflection_tokens + self.action_limit
+        hinting = (
+            len(phrase["before_hint"] + phrase["after_hint"])
+            + self.turn_overhead
+            + prompting.prediction_tokens
+        )
+        longest_branch = self.action_limit + prompting.prediction_tokens + max(reflecting, hinting)
+        #: Tokens left for the opening and the turns.
+        self.room = (
+            prompting.context_length - longest_branch - max(len(self.policy_head), len(self.world_head))
+        )
+        self.observation_limit = self.room // 2 - self.action_limit - self.turn_overhead
+        if self.observation_limit < 8:
+            needed = prompting.context_length + 2 * (8 - self.observation_limit) + 1
+            raise UserError(
+                f"Prompting.context_length = {prompting.context_length} leaves no room for a history. "
+                f"Raise it well above {needed}, or lower the token budgets."
+            )
+
+    def action(self, text: str) -> Text:
+        return self._message(text, self.action_limit)
+
+    def observation(self, text: str) -> Text:
+        """The text is kept whole, but ids past `observation_limit` are cut, along with the stop token."""
+        return self._message(text, self.observation_limit)
+
+    def opening(self, text: str) -> Text:
+        opening = self._message(text, None)
+        if len(opening.ids) > self.room // 2:
+            needed = self.settings.context_length + 2 * len(opening.ids) - self.room
+            raise UserError(
+                f"A task's opening has {len(opening.ids)} tokens. Raise Prompting.context_length above {needed}."
+            )
+        return opening
+
+    def _message(self, text: str, limit: int | None) -> Text:
+        return Text(text, (*self.tokenizer.encode(text.strip()), self.tokenizer.end_of_turn)[:limit])
+
+    def sampled(self, ids: Tokens, log_probs: tuple[float, ...]) -> Text:
+        return Text(self.tokenizer.decode(self.body(Text(ids=ids))), ids, log_probs)
+
+    def body(self, message: Text) -> Tokens:
+        """A message's ids without the stop token, which the template supplies."""
+        return message.ids[:-1] if message and message.ids[-1] in self.tokenizer.stops else message.ids
+
+    def replay(self, episode: Episode) -> Iterator[tuple["History", Step]]:
+        """Each step of an episode, with the history that it was decided on."""
+        history = History(self, self.body(episode.opening))
+        for step in episode.steps:
+            yield history, step
+            history = history.after(step)
+
+
+@dataclasses.dataclass(frozen=True)
+class History:
+    """The opening, and as many of the latest (action, observation) turns as the context holds."""
+
+    prompts: Prompts
+    opening: Tokens
+    turns: tuple[tuple[Tokens, Tokens], ...] = ()
+
+    def after(self, step: Step) -> "History":
+        prompts = self.prompts
+        turns = (*self.turns, (prompts.body(step.action), prompts.body(step.observation)))
+        sizes = [_length(turn) + prompts.turn_overhead for turn in turns]
+        room, first = prompts.room - len(self.opening), 0
+        # Dropping a turn moves every later one and voids the cache, so half of them go at once.
+        if sum(sizes) > room:
+            first = next((i for i in range(len(turns)) if sum(sizes[i:]) <= room // 2), len(turns) - 1)
+        return History(prompts, self.opening, turns[first:])
+
+    def drafting(self) -> Prompt:
+        return (*self._policy_trunk(), self.prompts.template.before_generation)
+
+    def reflecting(self, draft: Text, future: Text) -> Prompt:
+        """Shows the policy its draft and what would follow. The refinement head reads the last token."""
+        question = "ask_reflection" if self.prompts.settings.reflection_tokens else "ask_refined"
+        return (*self._showing(draft, future, question), self.prompts.template.before_generation)
+
+    def refining(self, draft: Text, future: Text, reflection: Text) -> Prompt:
+        """Asks for the refined action, after the reflection's text if there is one."""
+        prompts, template = self.prompts, self.prompts.template
+        if not reflection:
+            return (*self._showing(draft, future, "ask_refined"), template.before_generation)
+        return (
+            *self._showing(draft, future, "ask_reflection"),
+            *(template.before_assistant, prompts.body(reflection), template.before_user),
+            *(prompts.phrase["after_reflection"], template.before_generation),
+        )
+
+    def predicting(self, action: Text, hint: Text | None = None) -> Prompt:
+        """Asks the world model for an action's outcome. The teacher gets the real one as a `hint`."""
+        prompts, template = self.prompts, self.prompts.template
+        runs, before_action = [prompts.world_head, self.opening], template.before_first_user
+        for past_action, observation in self.turns:
+            runs += before_action, past_action, template.before_assistant, observation
+            before_action = template.before_user
+        runs += before_action, prompts.body(action)
+        if hint is not None:
+            runs += prompts.phrase["before_hint"], self._future(hint), prompts.phrase["after_hint"]
+        return (*runs, template.before_generation)
+
+    def _policy_trunk(self) -> list[Tokens]:
+        template, runs = self.prompts.template, [self.prompts.policy_head, self.opening]
+        for action, observation in self.turns:
+            runs += template.before_assistant, action, template.before_user, observation
+        return runs
+
+    def _showing(self, draft: Text, future: Text, question: str) -> Prompt:
+        prompts, template = self.prompts, self.prompts.template
+        return (
+            *self._policy_trunk(),
+            *(template.before_assistant, prompts.body(draft), template.before_user),
+            *(prompts.phrase["before_future"], self._future(future), prompts.phrase[question]),
+        )
+
+    def _future(self, future: Text) -> Tokens:
+        return self.prompts.body(future)[: self.prompts.settings.prediction_tokens]

@@ -1,0 +1,70 @@
+"""The arrays that the train step reads, and the examples that they are made from."""
+
+import dataclasses
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import ArrayLike, Float, Int
+
+from comap_jax.data.prompts import Prompt
+from comap_jax.models.tokenizer import Tokens
+
+#: Targets are scored this many to a row at a time, and a row's length is a multiple of it.
+CHUNK = 64
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Example:
+    """Tokens to score after a prompt."""
+
+    prompt: Prompt
+    tokens: Tokens
+    #: The term's own number: an advantage, or a label.
+    value: float = 0.0
+    #: The tokens' log-probabilities when they were sampled, and the temperature that scaled them.
+    log_probs: tuple[float, ...] = ()
+    temperature: float = 1.0
+    #: What the term's teacher reads in place of `prompt`, before the same tokens.
+    teacher_prompt: Prompt | None = None
+
+
+class Trees(NamedTuple):
+    """Trees of tokens laid out depth first. A token's descendants stop before index `ends`."""
+
+    tokens: Int[ArrayLike, "*rows length"]
+    positions: Int[ArrayLike, "*rows length"]
+    ends: Int[ArrayLike, "*rows length"]
+
+    @classmethod
+    def padding(cls, length: int) -> "Trees":
+        zeros = np.zeros(length, np.int32)
+        return cls(zeros, zeros, np.arange(1, length + 1, dtype=np.int32))
+
+
+class Targets(NamedTuple):
+    """A term's targets, padding last. `token` is predicted from the hidden state at index `source`."""
+
+    source: Int[ArrayLike, "*rows targets"]
+    teacher_source: Int[ArrayLike, "*rows targets"]
+    token: Int[ArrayLike, "*rows targets"]
+    weight: Float[ArrayLike, "*rows targets"]
+    value: Float[ArrayLike, "*rows targets"]
+    log_prob: Float[ArrayLike, "*rows targets"]
+    temperature: Float[ArrayLike, "*rows targets"]
+
+    @classmethod
+    def padding(cls, length: int) -> "Targets":
+        index, zero = np.zeros(length, np.int32), np.zeros(length, np.float32)
+        return cls(index, index, index, zero, zero, zero, zero + 1)
+
+
+class Rows(NamedTuple):
+    """What one set of weights trains on. `targets` and `teachers` are keyed by the name of a term."""
+
+    trees: Trees
+    targets: dict[str, Targets]
+    teachers: dict[str, Trees]
+
+
+#: Rows for each set of weights, shaped [micro-batches, rows, length], the empty rows last.
+Batch = dict[str, Rows]

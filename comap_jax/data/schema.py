@@ -1,0 +1,99 @@
+"""Episodes as `tf.train.Example`s, and the TFDS features that describe them. Both follow the dataclasses.
+
+TFDS's own encoder visits every value of every step in Python, so the columns are filled in directly.
+"""
+
+import dataclasses
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow_datasets as tfds
+from tensorflow_datasets.proto import tf_example_pb2
+
+from comap_jax.data.episode import ABSENT, Episode, Step, Text
+from comap_jax.errors import UserError
+from comap_jax.models.tokenizer import Tokens
+
+FORMAT_VERSION = 1
+_STEPS = tuple[Step, ...]
+_SCALARS: dict[Any, Any] = {int: np.int64, bool: np.bool_, float: np.float32}
+# TFDS cannot read a sequence within a sequence without TensorFlow, so vectors are little-endian bytes.
+_VECTORS: dict[Any, str] = {Tokens: "i", tuple[float, ...]: "f"}
+
+
+def features() -> Any:
+    return tfds.features.FeaturesDict({"format_version": np.int64, **_feature(Episode)})
+
+
+def _feature(kind: Any) -> Any:
+    if dataclasses.is_dataclass(kind):
+        return {field.name: _feature(field.type) for field in dataclasses.fields(kind)}
+    if kind == _STEPS:
+        return tfds.features.Sequence(_feature(Step))
+    if kind in _VECTORS:
+        return tfds.features.Tensor(shape=(None,), dtype=np.dtype(_VECTORS[kind]).type, encoding="bytes")
+    return tfds.features.Text() if kind is str else _SCALARS[kind]
+
+
+def encode(episode: Episode) -> bytes:
+    example = tf_example_pb2.Example()
+    columns = example.features.feature
+    _write(columns, "format_version", int, [FORMAT_VERSION])
+    _write(columns, "", Episode, [episode])
+    return example.SerializeToString(deterministic=True)
+
+
+def _write(columns: Any, name: str, kind: Any, values: Sequence[Any]) -> None:
+    if dataclasses.is_dataclass(kind):
+        for field in dataclasses.fields(kind):
+            _write(
+                columns, _join(name, field.name), field.type, [getattr(value, field.name) for value in values]
+            )
+    elif kind == _STEPS:
+        _write(columns, name, Step, values[0])
+    elif kind in _VECTORS:
+        columns[name].bytes_list.value.extend([struct.pack(f"<{len(v)}{_VECTORS[kind]}", *v) for v in values])
+    elif kind is str:
+        columns[name].bytes_list.value.extend([value.encode() for value in values])
+    elif kind is float:
+        columns[name].float_list.value.extend(values)
+    else:
+        columns[name].int64_list.value.extend(map(int, values))
+
+
+def decode(record: bytes, source: str) -> Episode:
+    """`source` names the file in errors."""
+    columns = tf_example_pb2.Example.FromString(record).features.feature
+    version = _read(columns, "format_version", int)
+    if version != [FORMAT_VERSION]:
+        raise UserError(
+            f"{source} holds episodes of format {version[0] if version else 'unknown'}, and this release reads "
+            f"format {FORMAT_VERSION}. Upgrade comap_jax."
+        )
+    return _read(columns, "", Episode)[0]
+
+
+def _read(columns: Any, name: str, kind: Any) -> list[Any]:
+    if dataclasses.is_dataclass(kind):
+        fields = [_read(columns, _join(name, field.name), field.type) for field in dataclasses.fields(kind)]
+        if kind is Text:
+            return [Text(*row) if any(row) else ABSENT for row in zip(*fields, strict=True)]
+        return [kind(*row) for row in zip(*fields, strict=True)]  # type: ignore[operator]
+    if kind == _STEPS:
+        return [tuple(_read(columns, name, Step))]
+    if kind in _VECTORS:
+        return [
+            struct.unpack(f"<{len(v) // 4}{_VECTORS[kind]}", v) if v else ()
+            for v in columns[name].bytes_list.value
+        ]
+    if kind is str:
+        return [value.decode() for value in columns[name].bytes_list.value]
+    return list(
+        columns[name].float_list.value if kind is float else map(kind, columns[name].int64_list.value)
+    )
+
+
+def _join(parent: str, child: str) -> str:
+    return f"{parent}/{child}" if parent else child

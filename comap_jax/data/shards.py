@@ -1,0 +1,76 @@
+"""A folder of TFRecord shards that TFDS can open: one split for each time that episodes were collected."""
+
+import json
+import os
+import pathlib
+import tempfile
+from collections.abc import Iterator, Sequence
+
+import tensorflow_datasets as tfds
+from etils import epath
+
+from comap_jax.data import schema, tfrecord
+from comap_jax.data.episode import Episode
+from comap_jax.files import write_atomically
+
+_NAME = "comap_episodes"
+_INFO = "dataset_info.json"
+
+
+class Trajectories:
+    """A shard appears whole or not at all, and a split is listed in the metadata once all its shards are there."""
+
+    def __init__(self, folder: os.PathLike[str] | str) -> None:
+        self.folder = epath.Path(folder)
+
+    def path(self, split: str, index: int, count: int) -> epath.Path:
+        return self.folder / f"{_NAME}-{split}.tfrecord-{index:05d}-of-{count:05d}"
+
+    def write(self, path: epath.Path, episodes: Sequence[Episode]) -> None:
+        write_atomically(path, tfrecord.frame(map(schema.encode, episodes)))
+
+    def read(self, path: epath.Path) -> list[Episode]:
+        return [schema.decode(record, str(path)) for record in _records(path)]
+
+    def splits(self) -> dict[str, list[int]]:
+        """The finished splits, and the number of episodes in each of their shards."""
+        if not (self.folder / _INFO).exists():
+            return {}
+        splits = json.loads((self.folder / _INFO).read_text())["splits"]
+        return {split["name"]: list(map(int, split["shardLengths"])) for split in splits}
+
+    def shards(self, split: str) -> list[epath.Path]:
+        count = len(self.splits()[split])
+        return [self.path(split, index, count) for index in range(count)]
+
+    def episodes(self, split: str) -> Iterator[Episode]:
+        for path in self.shards(split):
+            yield from self.read(path)
+
+    def keep(self, split: str, episodes: Sequence[Episode]) -> None:
+        """Writes a whole split as one shard."""
+        self.write(self.path(split, 0, 1), episodes)
+        self.finish(split, 1)
+
+    def finish(self, split: str, count: int) -> None:
+        """Checks a split's `count` shards and lists it in the metadata."""
+        lengths = [sum(1 for _ in _records(self.path(split, index, count))) for index in range(count)]
+        splits = self.splits() | {split: lengths}
+        # TFDS writes in place, and wants to find shards there, so it gets a scratch folder with empty ones.
+        with tempfile.TemporaryDirectory() as scratch:
+            for name, sizes in splits.items():
+                pathlib.Path(scratch, self.path(name, 0, len(sizes)).name).touch()
+            tfds.folder_dataset.write_metadata(
+                data_dir=scratch,
+                features=schema.features(),
+                split_infos=[tfds.core.SplitInfo(name, sizes, num_bytes=0) for name, sizes in splits.items()],
+                version=f"{schema.FORMAT_VERSION}.0.0",
+                check_data=False,
+                description="Episodes of a COMAP agent and its world model.",
+            )
+            for name in ("features.json", _INFO):
+                write_atomically(self.folder / name, pathlib.Path(scratch, name).read_bytes())
+
+
+def _records(path: epath.Path) -> Iterator[bytes]:
+    return tfrecord.unframe(path.read_bytes(), str(path))

@@ -1,0 +1,1 @@
+"""Scores for agents and world models."""

@@ -1,0 +1,151 @@
+"""Attention over rows that hold trees of tokens, skipping the blocks that no query sees.
+
+A row lists its trees depth first, so a token's descendants follow it in one run. `ends[k]` is where that
+run stops, and query q sees key k exactly when k <= q < ends[k]. A causal row has ends = length.
+"""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jaxtyping import Array, Bool, Float, Int
+
+BLOCK = 128
+_HIDDEN = -1e30  # Finite, so that a block with no visible key gives no NaN.
+
+# Queries are grouped under their key-value head, and the group is folded into the query axis: both
+# products are then plain batched matrix products.
+Queries = Float[Array, "batch kv_heads queries*group head_dim"]
+Keys = Float[Array, "batch kv_heads keys head_dim"]
+Mask = Bool[Array, "batch queries keys"]
+
+
+class Attention(Protocol):
+    """How a layer's queries reach keys: within a row when training, through a cache when sampling."""
+
+    @property
+    def positions(self) -> Int[Array, "batch length"]: ...
+
+    def __call__(self, queries: Queries, keys: Keys, values: Keys, cache: Any) -> tuple[Queries, Any]: ...
+
+
+def _product(subscripts: str, left: Array, right: Array) -> Array:
+    return jnp.einsum(subscripts, left.astype(right.dtype), right, preferred_element_type=jnp.float32)
+
+
+def _scores(queries: Queries, keys: Keys, mask: Mask) -> Array:
+    bias = jnp.repeat(jnp.where(mask, 0.0, _HIDDEN), queries.shape[2] // mask.shape[1], axis=1)
+    return _product("bhqd,bhkd->bhqk", queries, keys) + bias[:, None]
+
+
+def attend_to_blocks(
+    queries: Queries, block: Callable[[Array], tuple[Keys, Keys, Mask]], first: Array | int, stop: Array
+) -> tuple[Queries, Float[Array, "batch kv_heads queries*group 1"]]:
+    """Softmax attention over `block(first)` ... `block(stop - 1)`, and the log of its normaliser."""
+
+    def absorb(index: Array, running: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        output, total, peak = running
+        keys, values, mask = block(index)
+        scores = _scores(queries, keys, mask)
+        new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
+        weights, fade = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
+        output = output * fade + _product("bhqk,bhkd->bhqd", weights, values)
+        return output, total * fade + weights.sum(-1, keepdims=True), new_peak
+
+    zero = jnp.zeros((*queries.shape[:-1], 1))
+    output, total, peak = jax.lax.fori_loop(
+        first, stop, absorb, (jnp.zeros(queries.shape), zero, zero + _HIDDEN)
+    )
+    return (output / total).astype(queries.dtype), peak + jnp.log(total)
+
+
+@struct.dataclass
+class TreeAttention:
+    """Each token attends to its ancestors and itself."""
+
+    positions: Int[Array, "batch length"]
+    ends: Int[Array, "batch length"]
+
+    @classmethod
+    def causal(cls, batch: int, length: int) -> "TreeAttention":
+        return cls(jnp.broadcast_to(jnp.arange(length), (batch, length)), jnp.full((batch, length), length))
+
+    def __call__(self, queries: Queries, keys: Keys, values: Keys, cache: None) -> tuple[Queries, None]:
+        batch, length = self.ends.shape
+        blocks = -(-length // BLOCK)
+        padding = jnp.arange(length, blocks * BLOCK)
+        ends = jnp.concatenate([self.ends, jnp.broadcast_to(padding + 1, (batch, len(padding)))], axis=1)
+
+        def split(x: Array) -> Array:
+            x = jnp.pad(x, ((0, 0), (0, 0), (0, len(padding) * x.shape[2] // length), (0, 0)))
+            return jnp.moveaxis(x.reshape(*x.shape[:2], blocks, -1, x.shape[-1]), 2, 0)
+
+        ends = ends.reshape(batch, blocks, BLOCK).swapaxes(0, 1)
+        output = _tree_attention(split(queries), split(keys), split(values), ends)
+        output = jnp.moveaxis(output, 0, 2).reshape(*queries.shape[:2], -1, queries.shape[-1])
+        return output[:, :, : queries.shape[2]], None
+
+
+# Below, every array has a leading axis of blocks. The loops have data-dependent bounds, which JAX cannot
+# differentiate in reverse, so the gradient is written out.
+
+
+def _first_visible(ends: Array, query_block: Array) -> Array:
+    return jnp.argmax(ends.max(axis=(1, 2)) > query_block * BLOCK)
+
+
+def _mask(ends: Array, query_block: Array, key_block: Array) -> Mask:
+    query = query_block * BLOCK + jnp.arange(BLOCK)[:, None]
+    key = key_block * BLOCK + jnp.arange(BLOCK)
+    return (key <= query) & (query < ends[key_block][:, None, :])
+
+
+@jax.custom_vjp
+def _tree_attention(queries: Array, keys: Array, values: Array, ends: Array) -> Array:
+    return _forward(queries, keys, values, ends)[0]
+
+
+def _forward(queries: Array, keys: Array, values: Array, ends: Array) -> tuple[Array, tuple[Array, ...]]:
+    def attend(i: Array) -> tuple[Array, Array]:
+        def block(j: Array) -> tuple[Keys, Keys, Mask]:
+            return keys[j], values[j], _mask(ends, i, j)
+
+        return attend_to_blocks(queries[i], block, _first_visible(ends, i), i + 1)
+
+    output, log_total = jax.lax.map(attend, jnp.arange(len(ends)))
+    return output, (queries, keys, values, ends, output, log_total)
+
+
+def _backward(saved: tuple[Array, ...], d_output: Array) -> tuple[Array, Array, Array, None]:
+    queries, keys, values, ends, output, log_total = saved
+    baseline = jnp.sum(d_output.astype(jnp.float32) * output, axis=-1, keepdims=True)
+
+    def visit_queries(d_memory: tuple[Array, Array], i: Array) -> tuple[tuple[Array, Array], Array]:
+        query, d_out, normaliser, centre = queries[i], d_output[i], log_total[i], baseline[i]
+
+        def visit_keys(j: Array, sums: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            d_query, d_keys, d_values = sums
+            weights = jnp.exp(_scores(query, keys[j], _mask(ends, i, j)) - normaliser)
+            d_scores = weights * (_product("bhqd,bhkd->bhqk", d_out, values[j]) - centre)
+            return (
+                d_query + _product("bhqk,bhkd->bhqd", d_scores, keys[j]),
+                _add_block(d_keys, j, _product("bhqk,bhqd->bhkd", d_scores, query)),
+                _add_block(d_values, j, _product("bhqk,bhqd->bhkd", weights, d_out)),
+            )
+
+        sums = (jnp.zeros(query.shape), *d_memory)
+        d_query, d_keys, d_values = jax.lax.fori_loop(_first_visible(ends, i), i + 1, visit_keys, sums)
+        return (d_keys, d_values), d_query
+
+    zero = jnp.zeros(keys.shape)
+    (d_keys, d_values), d_queries = jax.lax.scan(visit_queries, (zero, zero), jnp.arange(len(ends)))
+    return d_queries.astype(queries.dtype), d_keys.astype(keys.dtype), d_values.astype(values.dtype), None
+
+
+def _add_block(blocks: Array, index: Array, addend: Array) -> Array:
+    return jax.lax.dynamic_update_index_in_dim(blocks, blocks[index] + addend, index, 0)
+
+
+_tree_attention.defvjp(_forward, _backward)

@@ -1,0 +1,65 @@
+"""The shape of a decoder, and the table of presets."""
+
+import dataclasses
+
+from ml_collections import FrozenConfigDict
+
+from comap_jax.errors import UserError
+
+
+@dataclasses.dataclass(frozen=True)
+class Lora:
+    """Low-rank adapters on the attention and MLP projections."""
+
+    rank: int = 8
+    alpha: float = 16.0
+    dropout: float = 0.05
+
+    def __post_init__(self) -> None:
+        if self.rank < 1 or not 0 <= self.dropout < 1:
+            raise UserError("Lora.rank must be at least 1, and Lora.dropout in [0, 1).")
+
+
+@dataclasses.dataclass(frozen=True)
+class Architecture:
+    """A Qwen3 decoder. Without `qk_norm` it is Llama; with `qkv_bias` too, Qwen2."""
+
+    layers: int
+    width: int
+    mlp_width: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    vocabulary: int = 151_936
+    tied_embeddings: bool = True
+    qk_norm: bool = True
+    qkv_bias: bool = False
+    rope_theta: float = 1e6
+    norm_epsilon: float = 1e-6
+
+
+def _row(*sizes: int, **rest: float) -> dict[str, float]:
+    return (
+        dict(zip(("layers", "width", "mlp_width", "heads", "kv_heads", "head_dim"), sizes, strict=True))
+        | rest
+    )
+
+
+PRESETS = FrozenConfigDict(
+    {
+        "micro": _row(1, 32, 64, 2, 1, 16, rope_theta=1e4),
+        "mini": _row(3, 64, 128, 4, 2, 16, rope_theta=1e4),
+        "tiny": _row(4, 96, 192, 4, 2, 24, rope_theta=1e4),
+        "small": _row(6, 192, 512, 6, 2, 32, rope_theta=1e4),
+        "qwen3_0_6b": _row(28, 1024, 3072, 16, 8, 128),
+        "qwen3_1_7b": _row(28, 2048, 6144, 16, 8, 128),
+        "qwen3_4b": _row(36, 2560, 9728, 32, 8, 128),
+        "qwen3_8b": _row(36, 4096, 12288, 32, 8, 128, tied_embeddings=False),
+    }
+)
+
+
+def preset(name: str) -> Architecture:
+    if name not in PRESETS:
+        raise UserError(f"There is no model preset {name!r}. Choose one of: {', '.join(PRESETS)}.")
+    return Architecture(**PRESETS[name].to_dict())

@@ -1,0 +1,86 @@
+"""Finds a Hugging Face model's files, and reads its architecture."""
+
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+
+from comap_jax.errors import UserError
+from comap_jax.models.config import Architecture
+
+SMALL_FILES = ("*.json", "*.jinja", "merges.txt", "tokenizer.model")
+WEIGHT_FILES = ("model*.safetensors",)
+_LAYOUTS = ("qwen3", "qwen2", "llama")
+
+
+def locate(name_or_folder: str | os.PathLike[str], patterns: Sequence[str] = SMALL_FILES) -> Path:
+    """A local folder with the model's files that match `patterns`, downloaded if need be."""
+    folder = Path(name_or_folder).expanduser()
+    if folder.is_dir():
+        return folder
+    name = os.fspath(name_or_folder)
+    if folder.is_absolute() or name.startswith(".") or name.count("/") > 1:
+        raise UserError(f"The model folder {name} does not exist.")
+    try:
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=list(patterns)))
+    except (OSError, ValueError) as error:
+        raise UserError(
+            f"{name!r} is no folder, and the Hugging Face hub did not serve it ({type(error).__name__}). "
+            "Check the name, your connection and, for a gated model, `hf auth login`."
+        ) from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise UserError(f"Cannot read {path}: {error}") from error
+    if not isinstance(content, dict):
+        raise UserError(f"{path} should hold a JSON object.")
+    return content
+
+
+def read_architecture(folder: Path) -> Architecture:
+    """The architecture in `folder`'s config.json. Whatever we would compute differently is refused."""
+    path = folder / "config.json"
+    config = read_json(path)
+    layout = config.get("model_type")
+    if layout not in _LAYOUTS:
+        raise UserError(
+            f"{path} describes a {layout!r} model. The supported types are {', '.join(_LAYOUTS)}."
+        )
+    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    scaling = rope.get("rope_type", rope.get("type", "default"))
+    unsupported = {
+        f"{scaling} RoPE scaling": scaling != "default",
+        "partial RoPE": rope.get("partial_rotary_factor", config.get("partial_rotary_factor", 1)) != 1,
+        "sliding-window attention": config.get("use_sliding_window"),
+        "attention_bias": config.get("attention_bias") and layout != "qwen2",
+        "mlp_bias": config.get("mlp_bias"),
+        f"the {config.get('hidden_act')} activation": config.get("hidden_act", "silu") != "silu",
+        "quantised weights": config.get("quantization_config"),
+    }
+    for feature, used in unsupported.items():
+        if used:
+            raise UserError(f"{path} asks for {feature}, which is not supported. Use a model without it.")
+    try:
+        width, heads = config["hidden_size"], config["num_attention_heads"]
+        return Architecture(
+            layers=config["num_hidden_layers"],
+            width=width,
+            mlp_width=config["intermediate_size"],
+            heads=heads,
+            kv_heads=config.get("num_key_value_heads") or heads,
+            head_dim=config.get("head_dim") or (128 if layout == "qwen3" else width // heads),
+            vocabulary=config["vocab_size"],
+            tied_embeddings=config.get("tie_word_embeddings", False),
+            qk_norm=layout == "qwen3",
+            qkv_bias=layout == "qwen2",
+            rope_theta=float(rope.get("rope_theta", config.get("rope_theta", 1e4))),
+            norm_epsilon=config.get("rms_norm_eps", 1e-6),
+        )
+    except KeyError as error:
+        raise UserError(f"{path} has no {error} entry.") from error

@@ -1,0 +1,13 @@
+"""The two roles that a backbone plays, and each one's trainable weights."""
+
+from comap_jax.models.qwen3 import Variables
+
+POLICY, WORLD_MODEL = "policy", "world_model"
+ROLES = (POLICY, WORLD_MODEL)
+
+#: Trainable variables by role. When the roles share one set, it is filed under the policy alone.
+Weights = dict[str, Variables]
+
+
+def weights_of(role: str, weights: Weights) -> Variables:
+    return weights.get(role, weights[POLICY])

@@ -1,0 +1,86 @@
+"""Text to token ids and back, and a chat template cut into the pieces that go between messages."""
+
+import dataclasses
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import tokenizers
+import transformers
+
+from comap_jax.errors import UserError
+
+Tokens = tuple[int, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Template:
+    """What the chat template writes around messages, with thinking off."""
+
+    before_system: Tokens
+    before_first_user: Tokens
+    #: The same, when there is no system message.
+    before_lone_user: Tokens
+    #: Before an assistant turn that is history.
+    before_assistant: Tokens
+    #: Before the assistant turn being generated. Qwen3 adds an empty think block here, and only here.
+    before_generation: Tokens
+    #: After an assistant turn. Its first token is the one that ends a turn.
+    before_user: Tokens
+
+
+class Tokenizer:
+    """A transformers tokenizer, used so that text can never spell a control token."""
+
+    def __init__(self, wrapped: Any) -> None:
+        self.wrapped = wrapped
+        self.size: int = len(wrapped)
+        self._backend = wrapped.backend_tokenizer
+        without_controls = json.loads(self._backend.to_str()) | {
+            "added_tokens": [],
+            "truncation": None,
+            "padding": None,
+        }
+        self._plain = tokenizers.Tokenizer.from_str(json.dumps(without_controls))
+        self.template = self._cut_template()
+        self.end_of_turn = self.template.before_user[0]
+        self.stops = frozenset({self.end_of_turn, wrapped.eos_token_id} - {None})
+
+    @classmethod
+    def load(cls, folder: Path) -> "Tokenizer":
+        if not (folder / "tokenizer.json").exists():
+            raise UserError(f"{folder} has no tokenizer.json. Save the model's tokenizer beside its weights.")
+        return cls(transformers.PreTrainedTokenizerFast.from_pretrained(folder))
+
+    def encode(self, text: str) -> Tokens:
+        return tuple(self._plain.encode(text, add_special_tokens=False).ids)
+
+    def decode(self, tokens: Tokens) -> str:
+        return self._backend.decode(tokens, skip_special_tokens=False)
+
+    def _cut_template(self) -> Template:
+        system, first_user, assistant, user, generation = self._cut("system", "user", "assistant", "user")
+        if not user:
+            raise UserError(
+                f"The chat template of {self.wrapped.name_or_path} does not mark where turns end."
+            )
+        return Template(system, first_user, self._cut("user")[0], assistant, generation, user)
+
+    def _cut(self, *roles: str) -> list[Tokens]:
+        """The tokens before, between and after messages with these roles."""
+        messages = [{"role": role, "content": f"MESSAGE{index}"} for index, role in enumerate(roles)]
+        try:
+            text = self.wrapped.apply_chat_template(
+                messages, tokenize=False, add_generation_prompt=True, enable_thinking=False
+            )
+        except (ValueError, jinja2.TemplateError):
+            text = ""
+        pieces = re.split(r"MESSAGE\d", text)
+        if len(pieces) != len(roles) + 1:
+            raise UserError(
+                f"The tokenizer of {self.wrapped.name_or_path} has no chat template with a system turn. "
+                "Use an instruction-tuned model."
+            )
+        return [tuple(self._backend.encode(piece, add_special_tokens=False).ids) for piece in pieces]

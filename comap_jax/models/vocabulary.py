@@ -1,0 +1,86 @@
+"""Trains the tokenizer of a from-scratch model: a token for each word and set phrase, bytes for the rest.
+
+Whole words make a name one token, which a small model copies far more easily than pieces. Set phrases
+("You arrive at") make a game's text much shorter.
+"""
+
+import collections
+import itertools
+import re
+from collections.abc import Sequence
+
+import tokenizers
+import transformers
+from tokenizers import decoders, models, pre_tokenizers
+
+from comap_jax.models.tokenizer import Tokenizer
+
+_WORD = r" ?\w+| ?[^\s\w]+|\s"
+_END = "<|end|>"
+# Roles are not marked, so the policy's dialogue and the world model's mirror image of it are the same tokens.
+_CHAT_TEMPLATE = "{% for message in messages %}{{ message.content }}" + _END + "{% endfor %}"
+
+
+def train_tokenizer(texts: Sequence[str], size: int = 2048) -> Tokenizer:
+    """A tokenizer of at most `size` tokens that can encode any text."""
+    counts = collections.Counter(texts)
+    sentences = {tuple(re.findall(_WORD, text)): count for text, count in counts.items()}
+    words = _count_pieces(sentences)
+    phrases = _count_pieces(_join_phrases(sentences, at_least=max(8, len(texts) // 200)))
+    longest_first = sorted(phrases.keys() - words.keys(), key=lambda phrase: (-len(phrase), phrase))
+    pattern = "|".join([*(re.escape(p) + (r"\b" if p[-1].isalnum() else "") for p in longest_first), _WORD])
+
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    frequent = (to_bytes.pre_tokenize_str(piece)[0][0] for piece, _ in (words | phrases).most_common())
+    vocabulary = list(dict.fromkeys([*sorted(to_bytes.alphabet()), *frequent]))[: size - 1]
+    backend = tokenizers.Tokenizer(
+        models.BPE({piece: i for i, piece in enumerate(vocabulary)}, [], ignore_merges=True)
+    )
+    backend.pre_tokenizer = pre_tokenizers.Sequence(
+        [pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated"), to_bytes]
+    )
+    backend.decoder = decoders.ByteLevel()
+    return Tokenizer(
+        transformers.PreTrainedTokenizerFast(
+            tokenizer_object=backend, eos_token=_END, chat_template=_CHAT_TEMPLATE
+        )
+    )
+
+
+_Sentences = dict[tuple[str, ...], int]
+
+
+def _count_pieces(sentences: _Sentences) -> collections.Counter[str]:
+    pieces: collections.Counter[str] = collections.Counter()
+    for sentence, count in sentences.items():
+        for piece in sentence:
+            pieces[piece] += count
+    return pieces
+
+
+def _join_phrases(sentences: _Sentences, at_least: int) -> _Sentences:
+    """Joins neighbours while one of the two is all but never seen without the other. Numbers stay apart."""
+    while True:
+        pieces, pairs = _count_pieces(sentences), collections.Counter[tuple[str, str]]()
+        for sentence, count in sentences.items():
+            for pair in itertools.pairwise(sentence):
+                pairs[pair] += count
+        chosen: set[tuple[str, str]] = set()
+        for (left, right), count in pairs.most_common():
+            inseparable = count >= at_least and count >= 0.99 * min(pieces[left], pieces[right])
+            overlaps = any(left == second or right == first for first, second in chosen)
+            if inseparable and not overlaps and not re.search(r"\d", left + right):
+                chosen.add((left, right))
+        if not chosen:
+            return sentences
+        sentences = {_join(sentence, chosen): count for sentence, count in sentences.items()}
+
+
+def _join(sentence: tuple[str, ...], pairs: set[tuple[str, str]]) -> tuple[str, ...]:
+    joined: list[str] = []
+    for piece in sentence:
+        if joined and (joined[-1], piece) in pairs:
+            joined[-1] += piece
+        else:
+            joined.append(piece)
+    return tuple(joined)

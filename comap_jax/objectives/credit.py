@@ -1,0 +1,70 @@
+"""Turns episodes into decisions to learn from. No other part of training reads a reward or a success flag."""
+
+import collections
+import dataclasses
+import itertools
+import random
+import statistics
+from collections.abc import Hashable, Iterator, Sequence
+
+from comap_jax.data.episode import Episode
+from comap_jax.data.prompts import Prompts
+from comap_jax.objectives.term import Decision
+
+
+@dataclasses.dataclass(frozen=True)
+class Credit:
+    #: With False, nothing after the warm-up reads rewards or success.
+    use_rewards: bool = True
+    #: Imitate the agent's own revisions only in episodes that succeeded.
+    success_filter: bool = True
+    #: Discounts rewards by their delay. Below 1, a quicker success is a better one.
+    discount: float = 1.0
+    #: The weight of GiGPO's advantage among a group's steps that follow the same observation.
+    step_weight: float = 0.0
+
+
+def advantages(episodes: Sequence[Episode], credit: Credit) -> list[list[float]]:
+    """Each step's advantage within its group. Greedy episodes, and those that saw the future or that an expert
+    steered, take no part."""
+    result = [[0.0] * len(episode.steps) for episode in episodes]
+    if not credit.use_rewards:
+        return result
+    whole: dict[Hashable, list[tuple[float, int]]] = collections.defaultdict(list)
+    by_state: dict[Hashable, list[tuple[float, int, int]]] = collections.defaultdict(list)
+    for i, episode in enumerate(episodes):
+        if episode.temperature == 0 or any(step.saw_outcome or step.overruled for step in episode.steps):
+            continue
+        backwards = (step.reward for step in reversed(episode.steps))
+        returns = list(
+            itertools.accumulate(backwards, lambda later, reward: reward + credit.discount * later)
+        )[::-1]
+        whole[episode.task, episode.group].append((returns[0] if returns else 0.0, i))
+        states = (episode.opening, *(step.observation for step in episode.steps))
+        for t, (state, value) in enumerate(zip(states, returns, strict=False)):
+            by_state[episode.task, episode.group, state.text].append((value, i, t))
+
+    for members in whole.values():
+        for advantage, (_, i) in zip(_standardise([member[0] for member in members]), members, strict=True):
+            result[i] = [advantage] * len(result[i])
+    for visits in by_state.values() if credit.step_weight else ():
+        for advantage, (_, i, t) in zip(_standardise([visit[0] for visit in visits]), visits, strict=True):
+            result[i][t] += credit.step_weight * advantage
+    return result
+
+
+def _standardise(values: Sequence[float]) -> list[float]:
+    if min(values) == max(values):
+        return [0.0] * len(values)
+    mean, spread = statistics.fmean(values), statistics.pstdev(values)
+    return [(value - mean) / (spread + 1e-6) for value in values]
+
+
+def decisions(
+    episode: Episode, step_advantages: Sequence[float], prompts: Prompts, credit: Credit, rng: random.Random
+) -> Iterator[Decision]:
+    passes = not (credit.use_rewards and credit.success_filter) or episode.success
+    for (history, step), advantage in zip(prompts.replay(episode), step_advantages, strict=True):
+        yield Decision(
+            history, step, episode.temperature, advantage, passes or bool(step.expert), rng.random()
+        )

@@ -1,0 +1,134 @@
+"""L_policy + lambda * L_world, as lists of terms on the sets of weights that they train."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from comap_jax.data.packing import Examples, Layout
+from comap_jax.data.rows import CHUNK, Rows, Targets, Trees
+from comap_jax.errors import UserError
+from comap_jax.models import qwen3
+from comap_jax.models.attention import TreeAttention
+from comap_jax.models.roles import POLICY, ROLES, WORLD_MODEL
+from comap_jax.objectives.chunks import sum_over_chunks
+from comap_jax.objectives.term import Decision, Distillation, Scores, Term
+
+
+@dataclasses.dataclass(frozen=True)
+class Objective:
+    terms: tuple[Term, ...]
+    world_weight: float = 1.0
+    #: Both roles train one set of weights.
+    shared: bool = False
+
+    def __post_init__(self) -> None:
+        if len({term.name for term in self.terms}) < len(self.terms):
+            raise UserError("A list of loss terms holds the same term twice.")
+
+    @property
+    def roles(self) -> tuple[str, ...]:
+        """The roles that have weights of their own."""
+        return (POLICY,) if self.shared else ROLES
+
+    def coefficient(self, term: Term) -> float:
+        return term.weight * (self.world_weight if term.role == WORLD_MODEL else 1.0)
+
+    @functools.cached_property
+    def learners(self) -> dict[str, list[Term]]:
+        """The terms in force for each set of weights. A set that has none is frozen, and left out."""
+        learners: dict[str, list[Term]] = {}
+        for term in self.terms:
+            if self.coefficient(term) != 0:
+                learners.setdefault(POLICY if self.shared else term.role, []).append(term)
+        return learners
+
+    @property
+    def teachers(self) -> list[tuple[str, Distillation]]:
+        """Each term that has a teacher, after the set of weights that the teacher follows."""
+        return [
+            (learner, t)
+            for learner, terms in self.learners.items()
+            for t in terms
+            if isinstance(t, Distillation)
+        ]
+
+    @property
+    def layout(self) -> Layout:
+        return {
+            learner: {term.name: isinstance(term, Distillation) for term in terms}
+            for learner, terms in self.learners.items()
+        }
+
+    def examples(self, decision: Decision) -> Examples:
+        return [
+            (t.name, example)
+            for terms in self.learners.values()
+            for t in terms
+            for example in t.examples(decision)
+        ]
+
+
+def summed_losses(
+    model: qwen3.Qwen3,
+    terms: list[Term],
+    backbone: qwen3.Variables,
+    weights: qwen3.Variables,
+    teachers: Mapping[str, qwen3.Variables],
+    rows: Rows,
+    dropout_key: Array,
+) -> dict[str, Float[Array, ""]]:
+    """Each term's loss, summed over its targets in `rows`. One pass scores every term, and one more each teacher."""
+    exact = any(term.needs_exact_probabilities for term in terms)
+    hidden = _read(model, backbone | weights, rows.trees, {} if exact else {"dropout": dropout_key})
+    student = {"hidden": hidden, "head": weights["head"], **_table(weights)}
+
+    losses = {}
+    for term in terms:
+        targets = rows.targets[term.name]
+        count = jnp.count_nonzero(targets.weight, axis=1).max()
+        teacher = student
+        if term.name in rows.teachers:
+            read = functools.partial(
+                _read, model, backbone | teachers[term.name], rows.teachers[term.name], {}
+            )
+            teacher = {
+                "hidden": jax.lax.cond(count > 0, read, lambda: jnp.zeros_like(hidden)),
+                **_table(teachers[term.name]),
+            }
+        constants = (jax.lax.stop_gradient(teacher), _table(backbone), targets)
+        loss = functools.partial(_chunk_loss, term, model.token_count)
+        losses[term.name] = sum_over_chunks(loss, student, constants, -(-count // CHUNK))
+    return losses
+
+
+def _read(
+    model: qwen3.Qwen3, variables: qwen3.Variables, trees: Trees, rngs: dict[str, Array]
+) -> qwen3.Hidden:
+    return model.apply(variables, trees.tokens, TreeAttention(trees.positions, trees.ends), rngs=rngs)[0]
+
+
+def _table(variables: qwen3.Variables) -> dict[str, Array]:
+    """The output embeddings belong to the frozen backbone under LoRA, and to each role otherwise."""
+    return {"table": qwen3.unembedding(variables)} if "params" in variables else {}
+
+
+def _chunk_loss(term: Term, token_count: int | None, student: Any, constants: Any, index: Array) -> Array:
+    teacher, frozen, all_targets = constants
+    targets: Targets = jax.tree.map(
+        lambda x: jax.lax.dynamic_slice_in_dim(x, index * CHUNK, CHUNK, 1), all_targets
+    )
+
+    def at(reader: Any, sources: Any) -> tuple[Array, Array]:
+        hidden = jnp.take_along_axis(reader["hidden"], sources[..., None], axis=1, mode="clip")
+        return hidden, qwen3.token_logits(hidden, (frozen | reader)["table"], token_count)
+
+    hidden, logits = at(student, targets.source)
+    scores = Scores(
+        targets, logits, at(teacher, targets.teacher_source)[1], qwen3.revise_logit(hidden, student["head"])
+    )
+    return jnp.sum(term.loss(scores) * targets.weight)

@@ -1,0 +1,135 @@
+"""The policy's terms."""
+
+import dataclasses
+from collections.abc import Iterator
+
+import optax
+
+from comap_jax.data.episode import ABSENT, UNKNOWN, Step, Text
+from comap_jax.data.rows import Example
+from comap_jax.models.roles import POLICY
+from comap_jax.objectives import formulas
+from comap_jax.objectives.term import Decision, Distillation, Scores, Term
+
+
+def _gated_future(step: Step) -> Text:
+    return step.draft_outcome if step.state_gated else step.prediction
+
+
+@dataclasses.dataclass(frozen=True)
+class ExpertAction(Term):
+    """CE(expert's action | history)."""
+
+    role = POLICY
+    weight: float = 0.5
+
+    def examples(self, decision: Decision) -> Iterator[Example]:
+        if decision.step.expert:
+            yield Example(decision.history.drafting(), decision.step.expert.ids)
+
+
+@dataclasses.dataclass(frozen=True)
+class RefinedAction(Term):
+    """CE(better action | history, draft, the future that the world-state gate chose)."""
+
+    role = POLICY
+    #: Leave out the decisions whose better action is the draft itself.
+    revisions_only: bool = False
+
+    def examples(self, decision: Decision) -> Iterator[Example]:
+        step = decision.step
+        if (
+            step.target
+            and step.prediction
+            and decision.trusted
+            and not (self.revisions_only and step.revise_label == 0)
+        ):
+            yield Example(
+                decision.history.refining(step.draft, _gated_future(step), step.reflection), step.target.ids
+            )
+
+
+@dataclasses.dataclass(frozen=True)
+class RefinedDraft(Term):
+    """CE(better action | history), so that next time the draft is right."""
+
+    role = POLICY
+    weight: float = 0.25
+
+    def examples(self, decision: Decision) -> Iterator[Example]:
+        if decision.step.target and decision.trusted:
+            yield Example(decision.history.drafting(), decision.step.target.ids)
+
+
+@dataclasses.dataclass(frozen=True)
+class Revise(Term):
+    """BCE(p, revise label), on the gated future and also on the prediction, which is all that p sees in use."""
+
+    role = POLICY
+    weight: float = 0.01
+
+    def examples(self, decision: Decision) -> Iterator[Example]:
+        step = decision.step
+        if step.prediction and step.revise_label != UNKNOWN:
+            for future in (step.prediction, step.draft_outcome) if step.state_gated else (step.prediction,):
+                yield Example(decision.history.reflecting(step.draft, future), (0,), value=step.revise_label)
+
+    def loss(self, scores: Scores) -> formulas.Losses:
+        return optax.sigmoid_binary_cross_entropy(scores.revise_logit, scores.targets.value)
+
+
+@dataclasses.dataclass(frozen=True)
+class PolicyGradient(Term):
+    """GRPO's clipped objective, on every sampled draft and refined action, executed or not."""
+
+    role = POLICY
+    needs_exact_probabilities = True
+    weight: float = 0.5
+    clip: float = 0.2
+
+    def examples(self, decision: Decision) -> Iterator[Example]:
+        history, step = decision.history, decision.step
+        if decision.advantage == 0:
+            return
+        samples = [(history.drafting(), step.draft)]
+        if step.refined:
+            samples.append((history.refining(step.draft, step.prediction, step.reflection), step.refined))
+        for prompt, sample in samples:
+            yield Example(prompt, sample.ids, decision.advantage, sample.log_probs, decision.temperature)
+
+    def loss(self, scores: Scores) -> formulas.Losses:
+        targets = scores.targets
+        log_prob = -formulas.cross_entropy(scores.logits / targets.temperature[..., None], targets.token)
+        return formulas.clipped_policy_gradient(log_prob, targets.log_prob, targets.value, self.clip)
+
+
+@dataclasses.dataclass(frozen=True)
+class FeedbackDistillation(Distillation):
+    """SDPO: along the sampled draft, match an average of the policy that was shown the draft's real outcome."""
+
+    role = POLICY
+    weight: float = 0.1
+    divergence: str = "jensen_shannon"
+    #: Leave out the drafts that needed no revision.
+    revisions_only: bool = False
+
+    def examples(self, decision: Decision) -> Iterator[Example]:
+        history, step = decision.history, decision.step
+        if step.draft_outcome and not step.repeated and not (self.revisions_only and step.revise_label == 0):
+            feedback = history.refining(step.draft, step.draft_outcome, ABSENT)
+            yield Example(history.drafting(), step.draft.ids, teacher_prompt=feedback)
+
+
+@dataclasses.dataclass(frozen=True)
+class ReferencePenalty(Distillation):
+    """KL(policy || the policy after warm-up), along the sampled draft."""
+
+    role = POLICY
+    weight: float = 0.0
+    decay: float = 1.0
+    divergence: str = "reverse_kl"
+
+    def examples(self, decision: Decision) -> Iterator[Example]:
+        if decision.step.draft:
+            prompt = decision.history.drafting()
+            yield Example(prompt, decision.step.draft.ids, teacher_prompt=prompt)

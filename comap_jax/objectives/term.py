@@ -1,0 +1,82 @@
+"""What a loss term is. The train step sums a list of them, and logs each."""
+
+import abc
+import dataclasses
+import re
+from collections.abc import Iterable
+from typing import ClassVar
+
+from jaxtyping import Array, Float
+
+from comap_jax.data.episode import Step
+from comap_jax.data.prompts import History
+from comap_jax.data.rows import Example, Targets
+from comap_jax.errors import UserError
+from comap_jax.objectives import formulas
+
+
+@dataclasses.dataclass(frozen=True)
+class Decision:
+    """A step to learn from, and what its episode says about it."""
+
+    history: History
+    step: Step
+    #: The policy's temperature when the step was sampled.
+    temperature: float = 1.0
+    advantage: float = 0.0
+    #: The step passed the success filter.
+    trusted: bool = True
+    #: Uniform in [0, 1), for terms that score a share of the decisions.
+    chance: float = 0.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Scores:
+    """The model's outputs at a chunk of targets. What a term does not read is never computed."""
+
+    targets: Targets
+    logits: formulas.Logits
+    teacher_logits: formulas.Logits
+    revise_logit: Float[Array, "*batch"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Term(abc.ABC):
+    """`weight` times the mean of `loss` over a batch's targets. With weight 0 it costs nothing."""
+
+    weight: float = 1.0
+
+    role: ClassVar[str]
+    #: The loss compares with sampled log-probabilities, so its role is trained without dropout.
+    needs_exact_probabilities: ClassVar[bool] = False
+
+    @property
+    def name(self) -> str:
+        return re.sub(r"(?<=.)([A-Z])", r"_\1", type(self).__name__).lower()
+
+    @abc.abstractmethod
+    def examples(self, decision: Decision) -> Iterable[Example]:
+        """What to score of one decision."""
+
+    def loss(self, scores: Scores) -> formulas.Losses:
+        return formulas.cross_entropy(scores.logits, scores.targets.token)
+
+
+@dataclasses.dataclass(frozen=True)
+class Distillation(Term):
+    """A divergence from a teacher: a moving average of the role's weights, which gets no gradient."""
+
+    #: After each step, teacher = decay * teacher + (1 - decay) * weights.
+    decay: float = 0.99
+    divergence: str = "forward_kl"
+
+    def __post_init__(self) -> None:
+        if self.divergence not in formulas.DIVERGENCES:
+            raise UserError(
+                f"Unknown divergence {self.divergence!r}. Choose from: {', '.join(formulas.DIVERGENCES)}."
+            )
+        if not 0 <= self.decay <= 1:
+            raise UserError(f"{type(self).__name__}.decay must lie between 0 and 1.")
+
+    def loss(self, scores: Scores) -> formulas.Losses:
+        return formulas.DIVERGENCES[self.divergence](scores.logits, scores.teacher_logits)

@@ -1,0 +1,1 @@
+"""Playing episodes: the scheduler, the episode loop, demonstrations and labels."""

@@ -1,0 +1,107 @@
+"""Runs many coroutines against the samplers and the environment pool, batching whatever is waiting.
+
+What runs next depends only on what is waiting, never on a clock, so a run repeats exactly.
+"""
+
+import collections
+import dataclasses
+import time
+import types
+from collections.abc import Callable, Coroutine, Generator, Mapping, Sequence
+from typing import Any, TypeVar
+
+from comap_jax.envs.pool import Call, Failure, Pool
+from comap_jax.errors import UserError
+from comap_jax.sampling.sampler import Completion, Request, Sampler
+
+T = TypeVar("T")
+Job = Callable[["Seat"], Coroutine[Any, Any, T]]
+_ATTEMPTS = 3
+
+
+@types.coroutine
+def _wait_for(work: Call | tuple[str, Request]) -> Generator[Any, Any, Any]:
+    return (yield work)
+
+
+@dataclasses.dataclass(frozen=True)
+class Seat:
+    """A job's place: one slot in every sampler's cache, and one environment in the pool."""
+
+    slot: int
+
+    async def generate(self, role: str, **request: Any) -> Completion:
+        return await _wait_for((role, Request(self.slot, **request)))
+
+    async def call(self, function: Callable[..., T], *args: Any) -> T:
+        """Runs `function(environment, *args)` in a worker."""
+        return await _wait_for(Call(self.slot, function, args))
+
+
+@dataclasses.dataclass
+class _Running:
+    index: int
+    coroutine: Coroutine[Any, Any, Any]
+    attempt: int
+
+
+class Scheduler:
+    """A finished job's seat goes to the next job. One whose environment fails starts again."""
+
+    def __init__(self, samplers: Mapping[str, Sampler], pool: Pool, seats: int) -> None:
+        self.samplers, self._pool, self._seats = samplers, pool, seats
+        #: Seconds spent sampling and waiting on environments, and the number of restarted jobs.
+        self.usage: collections.defaultdict[str, float] = collections.defaultdict(float)
+
+    def run(self, jobs: Sequence[Job[T]], on_finish: Callable[[], None] = lambda: None) -> list[T]:
+        """Every job's result, in the order of `jobs`."""
+        unstarted = iter(range(len(jobs)))
+        running: dict[int, _Running] = {}
+        results: dict[int, T] = {}
+        calls: list[Call] = []
+        in_flight: list[Call] = []
+        ready: collections.deque[tuple[int, Any]] = collections.deque()
+
+        def start(slot: int, index: int | None, attempt: int = 1) -> None:
+            running.pop(slot, None)
+            if index is not None:
+                running[slot] = _Running(index, jobs[index](Seat(slot)), attempt)
+                ready.append((slot, None))
+
+        def resume(slot: int, value: Any) -> None:
+            job = running[slot]
+            if isinstance(value, Failure):
+                if job.attempt == _ATTEMPTS:
+                    raise UserError(f"The environment failed {_ATTEMPTS} times in one episode: {value.cause}")
+                self.usage["restarted_episodes"] += 1
+                return start(slot, job.index, job.attempt + 1)
+            try:
+                work = job.coroutine.send(value)
+            except StopIteration as finished:
+                results[job.index] = finished.value
+                on_finish()
+                return start(slot, next(unstarted, None))
+            return calls.append(work) if isinstance(work, Call) else self.samplers[work[0]].submit(work[1])
+
+        for slot in range(self._seats):
+            start(slot, next(unstarted, None))
+        while running:
+            while ready:
+                resume(*ready.popleft())
+            began = time.perf_counter()
+            load, sampler = max(
+                ((s.load, s) for s in self.samplers.values()), key=lambda pair: pair[0], default=(0, None)
+            )
+            just_sent = bool(calls) and not in_flight
+            if just_sent:
+                in_flight, calls = calls, []
+                self._pool.submit(in_flight)
+            # Environments step while the sampler works. Their replies are fetched once it runs short of work.
+            if sampler and load > 0 and (load >= 1 or just_sent or not in_flight):
+                ready += sampler.advance()
+                self.usage["sampling_seconds"] += time.perf_counter() - began
+            elif in_flight:
+                ready += zip((call.slot for call in in_flight), self._pool.results(), strict=True)
+                in_flight = []
+                self.usage["environment_seconds"] += time.perf_counter() - began
+        return [results[index] for index in range(len(jobs))]

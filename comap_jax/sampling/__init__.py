@@ -1,0 +1,1 @@
+"""Batched generation over a KV cache. It knows tokens, not episodes."""

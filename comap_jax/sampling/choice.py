@@ -1,0 +1,45 @@
+"""Draws the next token, with temperature and top-p."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+Lanes = Float[Array, " lanes"]
+
+
+def choose(
+    logits: Float[Array, "lanes vocabulary"], temperature: Lanes, top_p: Lanes, uniform: Lanes
+) -> tuple[Int[Array, " lanes"], Lanes]:
+    """Tokens, and their temperature-scaled, untruncated log-probabilities. Temperature 0 is greedy, scored at 1.
+
+    `uniform` in [0, 1) is all the randomness, so a lane's draw does not depend on its neighbours.
+    """
+    log_probs = jax.nn.log_softmax(logits / jnp.where(temperature > 0, temperature, 1.0)[:, None])
+    best = logits.argmax(-1)
+
+    def draw() -> Array:
+        probs = jnp.exp(log_probs)
+        probs = jax.lax.cond((top_p < 1).any(), _nucleus, lambda all_probs, _: all_probs, probs, top_p)
+        cumulative = probs.cumsum(-1)
+        reached = (cumulative > uniform[:, None] * cumulative[:, -1:]) & (probs > 0)
+        return jnp.where((temperature > 0) & reached.any(-1), reached.argmax(-1), best)
+
+    tokens = jax.lax.cond((temperature > 0).any(), draw, lambda: best)
+    return tokens, jnp.take_along_axis(log_probs, tokens[:, None], axis=-1)[:, 0]
+
+
+def _nucleus(probs: Float[Array, "lanes vocabulary"], top_p: Lanes) -> Float[Array, "lanes vocabulary"]:
+    """Zeroes all but the likeliest tokens that together reach `top_p`.
+
+    Sorting a vocabulary is slow on every backend. Positive floats order as their bits do, so the highest
+    cut-off that keeps enough mass is found one bit at a time.
+    """
+
+    def kept(bits: Array) -> Array:
+        return jnp.where(probs >= jax.lax.bitcast_convert_type(bits, jnp.float32)[:, None], probs, 0.0)
+
+    def try_bit(index: Array, bits: Array) -> Array:
+        higher = bits | (1 << (29 - index))
+        return jnp.where((kept(higher).sum(-1) >= top_p) & (top_p < 1), higher, bits)
+
+    return kept(jax.lax.fori_loop(0, 30, try_bit, jnp.zeros(len(probs), jnp.int32)))

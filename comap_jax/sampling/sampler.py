@@ -1,0 +1,198 @@
+"""Continuous batching for one set of weights."""
+
+import dataclasses
+import functools
+import itertools
+import random
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from comap_jax.errors import UserError
+from comap_jax.models import qwen3
+from comap_jax.models.tokenizer import Tokens
+from comap_jax.sampling.cache import CachedAttention, LayerCache, empty_cache
+from comap_jax.sampling.choice import choose
+
+
+@dataclasses.dataclass(frozen=True)
+class Batching:
+    """The sampler's shapes. `slots` episodes are in flight; one call serves up to `lanes` of them."""
+
+    slots: int = 64
+    lanes: int = 32
+    #: A prompt is read in pieces of this many tokens, `prefill_lanes` pieces a call.
+    prefill_length: int = 8
+    prefill_lanes: int = 16
+
+    def __post_init__(self) -> None:
+        if min(dataclasses.astuple(self)) < 1:
+            raise UserError("Every setting of Batching must be at least 1.")
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """A prompt to continue. What its slot already holds of the prompt is not read again."""
+
+    slot: int
+    prompt: Tokens
+    max_tokens: int
+    stops: frozenset[int] = frozenset()
+    temperature: float = 0.0
+    top_p: float = 1.0
+    seed: str = ""
+
+
+@dataclasses.dataclass(frozen=True)
+class Completion:
+    """The sampled ids, with the stop token if one came, and the refinement head's p after the prompt."""
+
+    tokens: Tokens
+    log_probs: tuple[float, ...]
+    p: float
+
+
+@dataclasses.dataclass
+class _Job:
+    request: Request
+    random: random.Random
+    tokens: list[int] = dataclasses.field(default_factory=list)
+    log_probs: list[float] = dataclasses.field(default_factory=list)
+    p: float = 0.0
+
+
+class Sampler:
+    """Takes requests, one per slot at a time, and works on them a batch at a time.
+
+    `variables` are fixed for its life, since new weights would invalidate the cache.
+    """
+
+    def __init__(
+        self,
+        model: qwen3.Qwen3,
+        variables: qwen3.Variables,
+        batching: Batching,
+        length: int,
+        cache_sharding: Any = None,
+    ) -> None:
+        self._model, self._variables, self._batching, self._length = model, variables, batching, length
+        self._lanes = min(batching.lanes, batching.slots)
+        self._cache = _allocator(model, batching.slots, length, cache_sharding)()
+        self._cached: list[list[int]] = [[] for _ in range(batching.slots)]
+        self._reading: dict[int, _Job] = {}
+        self._writing: dict[int, _Job] = {}
+        self.tokens_read = self.tokens_written = 0
+
+    def submit(self, request: Request) -> None:
+        if not request.prompt or len(request.prompt) + request.max_tokens > self._length:
+            raise ValueError(
+                f"{len(request.prompt)} + {request.max_tokens} tokens do not fit in {self._length}"
+            )
+        # The prompt's last token goes through `decode`, which alone computes logits.
+        cached, wanted = self._cached[request.slot], request.prompt[:-1]
+        del cached[_common_prefix(cached, wanted) :]
+        queue = self._reading if len(cached) < len(wanted) else self._writing
+        queue[request.slot] = _Job(request, random.Random(request.seed))
+
+    @property
+    def load(self) -> float:
+        """How full the next call would be: 0 when idle, 1 or more when no lane would be wasted."""
+        return max(self._reading_load(), len(self._writing) / self._lanes)
+
+    def advance(self) -> list[tuple[int, Completion]]:
+        """Runs one batch, and returns the slots that it finished."""
+        if self._reading and self._reading_load() >= min(1.0, len(self._writing) / self._lanes):
+            self._read()
+            return []
+        return self._write() if self._writing else []
+
+    def _unread(self, slot: int) -> range:
+        """Where the pieces of a prompt that are still to be read begin."""
+        stop = len(self._reading[slot].request.prompt) - 1
+        return range(len(self._cached[slot]), stop, self._batching.prefill_length)
+
+    def _reading_load(self) -> float:
+        return sum(len(self._unread(slot)) for slot in self._reading) / self._batching.prefill_lanes
+
+    def _read(self) -> None:
+        size, length = self._batching.prefill_lanes, self._batching.prefill_length
+        pieces = list(
+            itertools.islice(((slot, at) for slot in self._reading for at in self._unread(slot)), size)
+        )
+        slots, tokens = np.zeros(size, np.int32), np.zeros((size, length), np.int32)
+        positions = np.full((size, length), -1, np.int32)
+        for lane, (slot, start) in enumerate(pieces):
+            prompt = self._reading[slot].request.prompt
+            piece = prompt[start : min(start + length, len(prompt) - 1)]
+            slots[lane], tokens[lane, : len(piece)] = slot, piece
+            positions[lane, : len(piece)] = range(start, start + len(piece))
+            self._cached[slot] += piece
+            self.tokens_read += len(piece)
+            if not self._unread(slot):
+                self._writing[slot] = self._reading.pop(slot)
+        self._cache = _prefill(
+            self._model, self._variables, self._cache, tokens, CachedAttention(slots, positions)
+        )
+
+    def _write(self) -> list[tuple[int, Completion]]:
+        jobs = list(itertools.islice(self._writing.items(), self._lanes))
+        places, settings = np.zeros((self._lanes, 3), np.int32), np.zeros((self._lanes, 3), np.float32)
+        places[:], settings[:] = (0, -1, 0), (0, 1, 0)
+        for lane, (slot, job) in enumerate(jobs):
+            token = job.tokens[-1] if job.tokens else job.request.prompt[-1]
+            places[lane] = slot, len(self._cached[slot]), token
+            settings[lane] = job.request.temperature, job.request.top_p, job.random.random()
+            self._cached[slot].append(token)
+        self._cache, *outputs = _decode(self._model, self._variables, self._cache, places, settings)
+        self.tokens_written += len(jobs)
+
+        finished = []
+        for (slot, job), token, log_prob, p in zip(
+            jobs, *(np.asarray(x).tolist() for x in outputs), strict=False
+        ):
+            job.p = job.p if job.tokens else p
+            job.tokens.append(token)
+            job.log_probs.append(log_prob)
+            if token in job.request.stops or len(job.tokens) >= job.request.max_tokens:
+                del self._writing[slot]
+                finished.append((slot, Completion(tuple(job.tokens), tuple(job.log_probs), job.p)))
+        return finished
+
+
+def _common_prefix(cached: list[int], wanted: Tokens) -> int:
+    differs = map(int.__ne__, cached, wanted)
+    return next(itertools.compress(itertools.count(), differs), min(len(cached), len(wanted)))
+
+
+@functools.cache
+def _allocator(model: qwen3.Qwen3, slots: int, length: int, sharding: Any) -> Any:
+    return jax.jit(lambda: empty_cache(model.shape, slots, length, model.dtype), out_shardings=sharding)
+
+
+@functools.partial(jax.jit, static_argnums=0, donate_argnums=2)
+def _prefill(
+    model: qwen3.Qwen3,
+    variables: qwen3.Variables,
+    cache: list[LayerCache],
+    tokens: Int[Array, "lanes length"],
+    attention: CachedAttention,
+) -> list[LayerCache]:
+    return model.apply(variables, tokens, attention, cache)[1]
+
+
+@functools.partial(jax.jit, static_argnums=0, donate_argnums=2)
+def _decode(
+    model: qwen3.Qwen3,
+    variables: qwen3.Variables,
+    cache: list[LayerCache],
+    places: Int[Array, "lanes slot_position_token"],
+    settings: Float[Array, "lanes temperature_top_p_uniform"],
+) -> tuple[list[LayerCache], Array, Array, Array]:
+    hidden, cache = model.apply(
+        variables, places[:, 2:], CachedAttention(places[:, 0], places[:, 1:2]), cache
+    )
+    logits = qwen3.token_logits(hidden[:, 0], qwen3.unembedding(variables), model.token_count)
+    p = jax.nn.sigmoid(qwen3.revise_logit(hidden[:, 0], variables["head"]))
+    return cache, *choose(logits, *settings.T), p

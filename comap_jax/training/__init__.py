@@ -1,0 +1,1 @@
+"""State, sharding, the train step, checkpoints and the loop over rounds."""

@@ -1,0 +1,95 @@
+"""Where episodes are played: the environments and their tasks, and samplers for given weights."""
+
+import contextlib
+import functools
+import hashlib
+from collections.abc import Callable, Sequence
+from typing import Self
+
+from comap_jax import envs
+from comap_jax.agents.policy import Decoding
+from comap_jax.data.episode import Episode
+from comap_jax.data.prompts import Prompts
+from comap_jax.envs.pool import Pool
+from comap_jax.errors import UserError
+from comap_jax.models.roles import ROLES, Weights, weights_of
+from comap_jax.rollout import moves
+from comap_jax.rollout.episodes import Player
+from comap_jax.rollout.scheduler import Job, Scheduler
+from comap_jax.sampling.sampler import Sampler
+from comap_jax.training import sharding
+from comap_jax.training.backbone import Backbone
+from comap_jax.training.experiment import Experiment
+from comap_jax.training.stages import hold_out, spread
+
+DEV = "dev"
+
+
+class Arena(contextlib.AbstractContextManager["Arena"]):
+    """`make_env` overrides the experiment's environment."""
+
+    def __init__(
+        self, experiment: Experiment, make_env: Callable[[], envs.Environment] | None = None
+    ) -> None:
+        self.experiment, settings = experiment, experiment.env
+        make_env = make_env or functools.partial(envs.make, settings.name, **settings.options)
+        #: Lists tasks and describes the game. It is never played.
+        self.env = make_env()
+        self._pool = Pool(make_env, settings.workers, settings.timeout)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._pool.close()
+        self.env.close()
+
+    def tasks(self, split: str) -> list[str]:
+        """A split's tasks, in an order any start of which is a fair sample. "dev" is held out from training."""
+        if split in (DEV, self.experiment.env.train_split):
+            return self._train_and_dev[split == DEV]
+        if not (tasks := self.env.tasks(split)):
+            raise UserError(f"The split {split!r} of {self.experiment.env.name} has no tasks.")
+        return spread(tasks)
+
+    @functools.cached_property
+    def _train_and_dev(self) -> tuple[list[str], list[str]]:
+        return hold_out(self.env.tasks(self.experiment.env.train_split), self.experiment.evaluation.dev_tasks)
+
+    def data_revision(self) -> str:
+        """A digest of the ids of the tasks that a run uses, and of the game's instructions."""
+        splits = (self.experiment.env.train_split, DEV, self.experiment.env.test_split)
+        return hashlib.sha256(
+            repr([*map(self.tasks, splits), self.env.language.instructions]).encode()
+        ).hexdigest()[:16]
+
+    def scheduler(self, backbone: Backbone | None = None, weights: Weights | None = None) -> Scheduler:
+        """A scheduler with empty caches, that samples from `weights`, or only steps environments."""
+        batching, samplers = self.experiment.batching, {}
+        if backbone and weights:
+            mesh = sharding.sampling_mesh(backbone.model.shape.kv_heads)
+            frozen, length = sharding.place(backbone.frozen, mesh), self.experiment.prompting.context_length
+            for role in ROLES:
+                variables = frozen | sharding.place(weights_of(role, weights), mesh)
+                samplers[role] = Sampler(
+                    backbone.model, variables, batching, length, sharding.cache_sharding(mesh)
+                )
+        return Scheduler(samplers, self._pool, batching.slots)
+
+    def demonstration(self, task: str, seed: str, mistake_rate: float) -> Job[moves.Demonstration]:
+        if not self.env.has_expert:
+            raise UserError(f"The environment {self.experiment.env.name} has no expert to demonstrate it.")
+        return lambda seat: seat.call(
+            moves.demonstrate, task, self.experiment.env.max_steps, mistake_rate, seed
+        )
+
+    def player(self, prompts: Prompts) -> Player:
+        """A player on evaluation's terms: it has no coach, so it can only reset and step."""
+        experiment = self.experiment
+        decoding = Decoding(experiment.evaluation.temperature, experiment.evaluation.top_p)
+        return Player(experiment.agent, prompts, self.env.language, decoding, experiment.env.max_steps)
+
+    def evaluation(self, prompts: Prompts, tasks: Sequence[str]) -> list[Job[Episode]]:
+        """A task has the same random numbers in every round, so that rounds can be compared in pairs."""
+        play, seed = self.player(prompts).play, self.experiment.run.seed
+        return [functools.partial(play, task=task, seed=f"{seed}/evaluation/{task}") for task in tasks]

@@ -1,0 +1,71 @@
+"""Evaluates a round of a run, or a model that was never trained here, outside any run."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from comap_jax.data.episode import Episode
+from comap_jax.data.prompts import Prompting, Prompts
+from comap_jax.envs.protocol import Language
+from comap_jax.errors import UserError
+from comap_jax.evaluation.metrics import agent_metrics, world_model_metrics
+from comap_jax.rollout.moves import Demonstration
+from comap_jax.training import lexicon
+from comap_jax.training.arena import Arena
+from comap_jax.training.backbone import Backbone, check_model
+from comap_jax.training.console import Console
+from comap_jax.training.stages import round_name
+from comap_jax.training.workdir import Workdir
+
+
+def assess(
+    arena: Arena,
+    trained: tuple[Workdir, int] | None,
+    split: str,
+    limit: int | None,
+    shots: int,
+    console: Console,
+) -> tuple[dict[str, Any], list[Episode]]:
+    """The scores, and the episodes. `shots` demonstrations of training tasks go into both system prompts."""
+    experiment, language, mesh = arena.experiment, arena.env.language, arena.experiment.mesh.build()
+    tasks = arena.tasks(split)[:limit]
+    tokenizer = lexicon.saved_tokenizer(trained[0].tokenizer) if trained else check_model(experiment.model)
+    if tokenizer is None:
+        raise UserError(
+            "There is no model to evaluate. Give --workdir for a run, or --model for a pretrained one."
+        )
+
+    prompting = experiment.prompting
+    if shots:
+        others = [task for task in arena.tasks(experiment.env.train_split) if task not in tasks][:shots]
+        if len(others) < shots:
+            raise UserError(
+                f"Only {len(others)} training tasks are left to show as examples. Lower --shots or --tasks."
+            )
+        examples = arena.scheduler().run(
+            [arena.demonstration(task, task, mistake_rate=0.0) for task in others]
+        )
+        prompting = _with_examples(prompting, examples, language)
+    prompts = Prompts(prompting, tokenizer, language.instructions)
+
+    backbone = Backbone(experiment.model, tokenizer, mesh)
+    if trained:
+        weights = trained[0].checkpoints.weights(round_name(trained[1]), backbone.shapes, mesh)
+    else:
+        weights = backbone.initial_weights(experiment.run.seed)
+    with console.progress(f"{split}: evaluate", len(tasks)) as advance:
+        episodes = arena.scheduler(backbone, weights).run(arena.evaluation(prompts, tasks), advance)
+    scores = agent_metrics(episodes) | {"world_model_on_policy": world_model_metrics(episodes, language)}
+    return {"round": trained[1] if trained else None, "split": split, **scores}, episodes
+
+
+def _with_examples(prompting: Prompting, examples: Sequence[Demonstration], language: Language) -> Prompting:
+    games = (
+        language.opening(example.opening)
+        + "".join(f"\n> {action}\n{reply}" for _, action, reply, _ in example.turns)
+        for example in examples
+    )
+    text = "".join(f"An example of another game:\n{game}\n\n" for game in games)
+    return dataclasses.replace(
+        prompting, policy_system=text + prompting.policy_system, world_system=text + prompting.world_system
+    )

@@ -1,0 +1,95 @@
+"""Orbax checkpoints: one kept for each finished stage, and the latest from within the current one."""
+
+import re
+from typing import Any
+
+import jax
+import orbax.checkpoint as ocp
+from etils import epath
+
+from comap_jax.errors import UserError
+from comap_jax.models.qwen3 import Variables
+from comap_jax.models.roles import ROLES, Weights
+from comap_jax.training import sharding
+from comap_jax.training.step import TrainState
+
+
+class Checkpoints:
+    """Each role's weights are an item of their own, so they load without knowing how they were trained."""
+
+    def __init__(self, folder: epath.Path) -> None:
+        self.folder = folder
+
+    def has(self, name: str) -> bool:
+        path = self.folder / name
+        return path.exists() and ocp.utils.is_checkpoint_finalized(path)
+
+    def rounds(self) -> list[int]:
+        return self._numbered("round_")
+
+    def steps_within(self, stage: str) -> int:
+        """The step of the latest checkpoint within a stage, or 0."""
+        return max(self._numbered(f"{stage}_step_"), default=0)
+
+    def save(self, stage: str, state: TrainState, step: int | None = None) -> None:
+        """Saves a stage's end or, with `step`, a point within it. Earlier points within it are then deleted."""
+        earlier = self._numbered(f"{stage}_step_")
+        # The next stage starts a fresh optimiser, so a finished one's is of no use.
+        items = state.weights | {"teachers": state.teachers, "optimizer": state.optimizer if step else {}}
+        arguments = {
+            name: ocp.args.StandardSave(item) for name, item in items.items() if jax.tree.leaves(item)
+        }
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with _checkpointer() as checkpointer:
+            checkpointer.save(
+                self.folder / _name(stage, step), args=ocp.args.Composite(**arguments), force=True
+            )
+        for old in earlier:
+            (self.folder / _name(stage, old)).rmtree()
+
+    def weights(self, stage: str, shapes: Variables, mesh: jax.sharding.Mesh) -> Weights:
+        """`shapes` are those of one role's trainable variables."""
+        roles = [role for role in ROLES if (self.folder / stage / role).exists()]
+        return self._restore(stage, dict.fromkeys(roles, shapes), mesh)
+
+    def teachers(
+        self, stage: str, shapes: dict[str, Variables], mesh: jax.sharding.Mesh
+    ) -> dict[str, Variables]:
+        return self._restore(stage, {"teachers": shapes}, mesh)["teachers"]
+
+    def state(self, stage: str, step: int, shapes: TrainState, mesh: jax.sharding.Mesh) -> TrainState:
+        wanted = shapes.weights | {"teachers": shapes.teachers, "optimizer": shapes.optimizer}
+        items = self._restore(_name(stage, step), wanted, mesh)
+        return TrainState(
+            {role: items[role] for role in shapes.weights}, items["teachers"], items["optimizer"]
+        )
+
+    def _restore(self, name: str, shapes: dict[str, Any], mesh: jax.sharding.Mesh) -> dict[str, Any]:
+        targets = jax.tree.map(
+            lambda shape, where: jax.ShapeDtypeStruct(shape.shape, shape.dtype, sharding=where),
+            *(shapes, sharding.weight_shardings(shapes, mesh)),
+        )
+        arguments = {
+            key: ocp.args.StandardRestore(item) for key, item in targets.items() if jax.tree.leaves(item)
+        }
+        try:
+            with _checkpointer() as checkpointer:
+                restored = checkpointer.restore(self.folder / name, args=ocp.args.Composite(**arguments))
+        except (OSError, ValueError, KeyError) as error:
+            raise UserError(
+                f"The checkpoint {self.folder / name} is damaged, or is of another model: {str(error)[:300]}"
+            ) from error
+        return shapes | {key: restored[key] for key in arguments}
+
+    def _numbered(self, prefix: str) -> list[int]:
+        names = [path.name for path in self.folder.iterdir()] if self.folder.exists() else []
+        matches = (re.fullmatch(rf"{prefix}(\d+)", name) for name in names)
+        return sorted(int(match[1]) for match in matches if match and self.has(match[0]))
+
+
+def _name(stage: str, step: int | None) -> str:
+    return f"{stage}_step_{step}" if step else stage
+
+
+def _checkpointer() -> Any:
+    return ocp.Checkpointer(ocp.CompositeCheckpointHandler())

@@ -1,0 +1,193 @@
+"""An experiment, as plain frozen data. Each class is a section of a gin file."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from comap_jax.agents.agent import Agent
+from comap_jax.agents.comap import Comap
+from comap_jax.agents.policy import Decoding
+from comap_jax.data.packing import Packing
+from comap_jax.data.prompts import Prompting
+from comap_jax.errors import UserError
+from comap_jax.models.config import Lora
+from comap_jax.objectives.credit import Credit
+from comap_jax.objectives.objective import Objective
+from comap_jax.objectives.term import Term
+from comap_jax.rollout.coach import Coaching
+from comap_jax.sampling.sampler import Batching
+from comap_jax.training.optimizer import Optimizer
+from comap_jax.training.sharding import Mesh
+
+
+def _at_least(section: object, **floors: float) -> None:
+    for name, floor in floors.items():
+        value = getattr(section, name)
+        if value is not None and value < floor:
+            raise UserError(f"{type(section).__name__}.{name} must be at least {floor}, not {value}.")
+
+
+@dataclasses.dataclass(frozen=True)
+class Env:
+    name: str = "household"
+    #: Passed to the environment. In gin, bind them as `Env.data_dir = "..."`.
+    options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    train_split: str = "train"
+    test_split: str = "test"
+    max_steps: int = 50
+    workers: int = 1
+    timeout: float = 300.0
+
+    def __post_init__(self) -> None:
+        _at_least(self, max_steps=1, workers=0)
+
+
+@dataclasses.dataclass(frozen=True)
+class Model:
+    #: A hub name or a folder. With None, `preset` is trained from scratch, with a tokenizer of its own.
+    pretrained: str | None = None
+    preset: str = "tiny"
+    #: With None, every weight is trained.
+    lora: Lora | None = None
+    #: One set of weights plays both roles.
+    share_weights: bool = False
+    #: Of the backbone and activations. "auto" is float32 on CPU and bfloat16 elsewhere.
+    dtype: str = "auto"
+    rematerialise: bool = True
+
+    def __post_init__(self) -> None:
+        if self.dtype not in ("auto", "float32", "bfloat16"):
+            raise UserError(f"Model.dtype must be auto, float32 or bfloat16, not {self.dtype!r}.")
+        if self.lora and not self.pretrained:
+            raise UserError("LoRA needs a pretrained backbone. Set Model.pretrained, or Model.lora = None.")
+
+
+@dataclasses.dataclass(frozen=True)
+class Warmup:
+    """Imitation of the expert, then reflection learnt from two-branch labels on the learner's own drafts."""
+
+    terms: Sequence[Term] = ()
+    demonstrations: int = 3072
+    mistake_rate: float = 0.1
+    epochs: int = 3
+    learning_rate: float = 2e-5
+    reflection_episodes: int = 512
+    reflection_epochs: int = 3
+    reflection_learning_rate: float = 2e-5
+    #: Demonstrations mixed into each epoch of reflection.
+    replay: int = 512
+    #: Warm up one set of weights, and copy it to both roles. From scratch, this stands in for pretraining.
+    share_weights: bool = False
+
+    def __post_init__(self) -> None:
+        _at_least(self, demonstrations=1, epochs=0, reflection_episodes=1, reflection_epochs=0, replay=0)
+        _at_least(self, mistake_rate=0, learning_rate=0, reflection_learning_rate=0)
+
+
+@dataclasses.dataclass(frozen=True)
+class Rounds:
+    terms: Sequence[Term] = ()
+    #: Lambda in L_policy + lambda * L_world.
+    world_weight: float = 1.0
+    count: int = 3
+    #: Each round plays this many tasks, `group_size` times each.
+    tasks: int = 256
+    group_size: int = 4
+    epochs: int = 3
+    learning_rate: float = 2e-5
+    #: Warm-up episodes mixed into each epoch. They are the expert term's only labels, unless DAgger is on.
+    replay: int = 256
+
+    def __post_init__(self) -> None:
+        _at_least(self, count=0, tasks=1, group_size=1, epochs=0, learning_rate=0, replay=0, world_weight=0)
+
+
+@dataclasses.dataclass(frozen=True)
+class Evaluation:
+    #: Training tasks that are held out, to choose checkpoints and tune on.
+    dev_tasks: int = 128
+    #: How many of the test split's tasks to play. None is all of them.
+    test_tasks: int | None = None
+    temperature: float = 0.7
+    top_p: float = 0.9
+    #: Every round's world model predicts the transitions of this many of round 0's test episodes.
+    fixed_episodes: int = 128
+
+    def __post_init__(self) -> None:
+        _at_least(self, dev_tasks=1, test_tasks=1, fixed_episodes=1)
+        Decoding(self.temperature, self.top_p)
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    seed: int = 0
+    shard_episodes: int = 512
+    log_steps: int = 20
+    #: How often to save within a stage. The end of every stage is saved, and kept.
+    checkpoint_seconds: float = 600.0
+
+    def __post_init__(self) -> None:
+        _at_least(self, seed=0, shard_episodes=1, log_steps=1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Experiment:
+    agent: Agent = dataclasses.field(default_factory=Comap)
+    run: Run = dataclasses.field(default_factory=Run)
+    env: Env = dataclasses.field(default_factory=Env)
+    model: Model = dataclasses.field(default_factory=Model)
+    prompting: Prompting = dataclasses.field(default_factory=Prompting)
+    decoding: Decoding = dataclasses.field(default_factory=Decoding)
+    coaching: Coaching = dataclasses.field(default_factory=Coaching)
+    credit: Credit = dataclasses.field(default_factory=Credit)
+    warmup: Warmup = dataclasses.field(default_factory=Warmup)
+    rounds: Rounds = dataclasses.field(default_factory=Rounds)
+    evaluation: Evaluation = dataclasses.field(default_factory=Evaluation)
+    optimizer: Optimizer = dataclasses.field(default_factory=Optimizer)
+    packing: Packing = dataclasses.field(default_factory=Packing)
+    batching: Batching = dataclasses.field(default_factory=Batching)
+    mesh: Mesh = dataclasses.field(default_factory=Mesh)
+
+    def __post_init__(self) -> None:
+        if self.packing.row_length < self.prompting.context_length:
+            raise UserError("Packing.row_length must be at least Prompting.context_length.")
+        if self.coaching.dagger and not self.credit.use_rewards:
+            raise UserError("A reward-free run never asks the expert. Set Coaching.dagger = False.")
+
+    @property
+    def warmup_objective(self) -> Objective:
+        return Objective(
+            tuple(self.warmup.terms), shared=self.warmup.share_weights or self.model.share_weights
+        )
+
+    @property
+    def round_objective(self) -> Objective:
+        return Objective(tuple(self.rounds.terms), self.rounds.world_weight, self.model.share_weights)
+
+    def identity(self) -> dict[str, str]:
+        """The settings that make this experiment what it is, by name. The rest may change when it resumes."""
+        settings: dict[str, str] = {}
+        for field in dataclasses.fields(self):
+            _describe(field.name.capitalize(), getattr(self, field.name), settings)
+        return {name: value for name, value in settings.items() if not name.startswith(_OPERATIONAL)}
+
+
+_OPERATIONAL = (
+    *("Rounds.count", "Run.log_steps", "Run.checkpoint_seconds", "Model.rematerialise", "Mesh", "Batching"),
+    *("Packing.micro_batch_rows", "Env.workers", "Env.timeout", "Env.options.data_dir"),
+)
+
+
+def _describe(name: str, value: Any, settings: dict[str, str]) -> None:
+    if dataclasses.is_dataclass(value):
+        settings[name] = type(value).__name__
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    elif name.endswith(".terms"):
+        settings[name] = ", ".join(type(term).__name__ for term in value)
+        value = {type(term).__name__: term for term in value}
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            _describe(f"{name}.{key}", item, settings)
+    else:
+        whole = isinstance(value, float) and value.is_integer()
+        settings[name] = repr(int(value) if whole else value)

@@ -1,0 +1,74 @@
+"""A run's metrics, as metrics.jsonl and as TensorBoard events."""
+
+import json
+import math
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from etils import epath
+from tensorboard.compat.proto import event_pb2, summary_pb2
+
+from comap_jax.data import tfrecord
+from comap_jax.files import write_atomically
+
+_FLUSH_SECONDS = 15.0
+
+
+class Journal:
+    """Holds one record for each (event, stage, step), so work done again after a resume adds no line.
+
+    Both files are rewritten whole, since a bucket cannot append.
+    """
+
+    def __init__(self, workdir: epath.Path) -> None:
+        self._lines, self._events = (
+            workdir / "metrics.jsonl",
+            workdir / "tensorboard" / "events.out.tfevents.comap",
+        )
+        records = map(json.loads, self._lines.read_text().splitlines()) if self._lines.exists() else ()
+        self._records = {(record["event"], record["stage"], record["step"]): record for record in records}
+        self._flushed = time.monotonic()
+
+    def record(self, event: str, stage: str, step: int, values: Mapping[str, Any]) -> None:
+        flat = {name: value if math.isfinite(value) else None for name, value in _flatten(values)}
+        self._records[event, stage, step] = {
+            "event": event,
+            "stage": stage,
+            "step": step,
+            "time": time.time(),
+            **flat,
+        }
+        if event != "train" or time.monotonic() - self._flushed > _FLUSH_SECONDS:
+            self.flush()
+
+    def flush(self) -> None:
+        write_atomically(self._lines, "".join(json.dumps(record) + "\n" for record in self._records.values()))
+        write_atomically(
+            self._events, tfrecord.frame(event.SerializeToString() for event in self._as_events())
+        )
+        self._flushed = time.monotonic()
+
+    def _as_events(self) -> Iterator[Any]:
+        """Plots every record against the train steps taken so far, in all stages."""
+        yield event_pb2.Event(file_version="brain.Event:2")
+        steps: dict[str, int] = {}
+        for (event, stage, step), record in self._records.items():
+            if event == "train":
+                steps[stage] = step
+            values = [
+                summary_pb2.Summary.Value(tag=f"{event}/{name}", simple_value=value)
+                for name, value in record.items()
+                if name not in ("event", "stage", "step", "time") and value is not None
+            ]
+            yield event_pb2.Event(
+                wall_time=record["time"], step=sum(steps.values()), summary=summary_pb2.Summary(value=values)
+            )
+
+
+def _flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, float]]:
+    for name, value in values.items():
+        if isinstance(value, Mapping):
+            yield from _flatten(value, f"{prefix}{name}/")
+        elif isinstance(value, int | float):
+            yield prefix + name, value

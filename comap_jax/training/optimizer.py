@@ -1,0 +1,59 @@
+"""The optimiser and its schedule."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import optax
+
+from comap_jax.errors import UserError
+
+
+@dataclasses.dataclass(frozen=True)
+class Optimizer:
+    #: "adamw", or "muon", whose updates are scaled to the size of AdamW's.
+    name: str = "adamw"
+    weight_decay: float = 0.0
+    #: The largest gradient norm, for each set of weights.
+    clip: float = 1.0
+    #: Every stage raises its learning rate over this share of its data, then lowers it along a cosine.
+    warmup_share: float = 0.03
+
+    def __post_init__(self) -> None:
+        if self.name not in ("adamw", "muon"):
+            raise UserError(f"Unknown optimiser {self.name!r}. Choose adamw or muon.")
+        if self.clip <= 0 or not 0 <= self.warmup_share < 1:
+            raise UserError("Optimizer.clip must be positive, and Optimizer.warmup_share in [0, 1).")
+
+    def build(self) -> optax.GradientTransformation:
+        """Updates for a learning rate of 1. The step scales them, so one compilation serves every schedule."""
+        if self.name == "adamw":
+            rule = optax.adamw(1.0, weight_decay=self.weight_decay, mask=_matrices)
+        else:
+            rule = optax.contrib.muon(
+                1.0,
+                weight_decay=self.weight_decay,
+                adam_b2=0.99,
+                consistent_rms=0.2,
+                muon_weight_dimension_numbers=_hidden_matrices,
+            )
+        return optax.chain(optax.clip_by_global_norm(self.clip), rule)
+
+    def schedule(self, progress: float) -> float:
+        """The share of the peak learning rate, once `progress` of a stage's data has been read."""
+        if progress < self.warmup_share:
+            return progress / self.warmup_share
+        return (1 + math.cos(math.pi * (progress - self.warmup_share) / (1 - self.warmup_share))) / 2
+
+
+def _matrices(weights: Any) -> Any:
+    return jax.tree.map(lambda leaf: leaf.ndim == 2, weights)
+
+
+def _hidden_matrices(weights: Any) -> Any:
+    def numbers(path: Any, leaf: Any) -> Any:
+        is_hidden = leaf.ndim == 2 and not path[-1].key.endswith("embedding")
+        return optax.contrib.MuonDimensionNumbers() if is_hidden else None
+
+    return jax.tree.map_with_path(numbers, weights)

@@ -1,0 +1,118 @@
+"""The stages of a run, and the tasks and episodes that each one uses."""
+
+import dataclasses
+import hashlib
+import itertools
+import random
+from collections.abc import Iterator, Sequence
+
+from comap_jax.data.episode import Episode
+from comap_jax.data.packing import Examples
+from comap_jax.data.prompts import Prompts
+from comap_jax.data.shards import Trajectories
+from comap_jax.errors import UserError
+from comap_jax.objectives import credit
+from comap_jax.objectives.objective import Objective
+from comap_jax.training.experiment import Experiment
+
+IMITATION = "imitation"
+
+
+def round_name(number: int) -> str:
+    return f"round_{number}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Stage:
+    """Collect, then train. `name` is also that of its split of episodes and of its checkpoint."""
+
+    name: str
+    #: The round that this stage ends. Round 0 is the second half of the warm-up.
+    round: int | None
+    objective: Objective
+    tasks: int
+    group_size: int
+    epochs: int
+    learning_rate: float
+    replay: int = 0
+    replay_from: tuple[str, ...] = ()
+
+
+def stages(experiment: Experiment) -> list[Stage]:
+    warmup, rounds, objective = experiment.warmup, experiment.rounds, experiment.warmup_objective
+    imitation = Stage(
+        IMITATION, None, objective, warmup.demonstrations, 1, warmup.epochs, warmup.learning_rate
+    )
+    reflection = Stage(
+        *(round_name(0), 0, objective, warmup.reflection_episodes, 1),
+        *(warmup.reflection_epochs, warmup.reflection_learning_rate, warmup.replay, (IMITATION,)),
+    )
+    later = (
+        Stage(
+            *(round_name(number), number, experiment.round_objective, rounds.tasks, rounds.group_size),
+            *(rounds.epochs, rounds.learning_rate, rounds.replay, (IMITATION, reflection.name)),
+        )
+        for number in range(1, rounds.count + 1)
+    )
+    return [imitation, reflection, *later]
+
+
+def spread(tasks: Sequence[str]) -> list[str]:
+    """The tasks in an order that is the same for every seed, and any start of which is a fair sample."""
+    return sorted(tasks, key=lambda task: hashlib.sha256(task.encode()).digest())
+
+
+def hold_out(tasks: Sequence[str], count: int) -> tuple[list[str], list[str]]:
+    """The tasks to train on, and the development split."""
+    if count >= len(tasks):
+        raise UserError(
+            f"Evaluation.dev_tasks = {count} leaves none of {len(tasks)} tasks to train on. Lower it."
+        )
+    ordered = spread(tasks)
+    return ordered[count:], ordered[:count]
+
+
+def draw_tasks(tasks: Sequence[str], count: int, seed: str) -> list[str]:
+    """`count` tasks, none drawn twice before all have been drawn once."""
+    rng = random.Random(seed)
+    laps = (rng.sample(tasks, len(tasks)) for _ in itertools.count())
+    return list(itertools.islice(itertools.chain.from_iterable(laps), count))
+
+
+class Curriculum:
+    """A stage's episodes as examples, a shard in memory at a time, in an order that its seed fixes."""
+
+    def __init__(
+        self, stage: Stage, store: Trajectories, prompts: Prompts, rules: credit.Credit, seed: str
+    ) -> None:
+        self._stage, self._store, self._prompts, self._credit, self._seed = stage, store, prompts, rules, seed
+        self.total = stage.epochs * (sum(store.splits()[stage.name]) + stage.replay)
+        self.episodes = self.decisions = 0
+
+    def __iter__(self) -> Iterator[list[Examples]]:
+        stage, rng = self._stage, random.Random(self._seed)
+        shards, replays = (
+            self._store.shards(stage.name),
+            [self._replay(split, rng) for split in stage.replay_from],
+        )
+        replayed = (next(source) for source in itertools.cycle(replays))
+        for _ in range(stage.epochs):
+            for index, path in enumerate(rng.sample(shards, len(shards))):
+                own = self._store.read(path)
+                mixed = list(zip(own, credit.advantages(own, self._credit), strict=True))
+                share = len(range(index, stage.replay, len(shards)))
+                mixed += [
+                    (episode, [0.0] * len(episode.steps)) for episode in itertools.islice(replayed, share)
+                ]
+                rng.shuffle(mixed)
+                for episode, advantages in mixed:
+                    self.episodes, self.decisions = self.episodes + 1, self.decisions + len(episode.steps)
+                    decisions = credit.decisions(episode, advantages, self._prompts, self._credit, rng)
+                    yield [stage.objective.examples(decision) for decision in decisions]
+
+    def _replay(self, split: str, rng: random.Random) -> Iterator[Episode]:
+        shards = self._store.shards(split)
+        while True:
+            for path in rng.sample(shards, len(shards)):
+                episodes = self._store.read(path)
+                yield from rng.sample(episodes, len(episodes))

@@ -1,0 +1,139 @@
+"""A run's folder: whose it is, and what has been finished in it."""
+
+import importlib.metadata
+import json
+import os
+import pathlib
+import subprocess
+from typing import Any
+
+from etils import epath
+
+import comap_jax
+from comap_jax.data.shards import Trajectories
+from comap_jax.errors import UserError
+from comap_jax.files import write_atomically
+from comap_jax.training.checkpoints import Checkpoints
+from comap_jax.training.experiment import Experiment
+
+FORMAT_VERSION = 1
+
+
+class Workdir:
+    def __init__(self, path: os.PathLike[str] | str) -> None:
+        self.path = (
+            epath.Path(path)
+            if "://" in os.fspath(path)
+            else epath.Path(pathlib.Path(path).expanduser().resolve())
+        )
+        self.trajectories = Trajectories(self.path / "trajectories")
+        self.checkpoints = Checkpoints(self.path / "checkpoints")
+        self.config = self.path / "config.gin"
+        self.tokenizer = self.path / "tokenizer"
+
+    @property
+    def started(self) -> bool:
+        return (self.path / "run.json").exists()
+
+    def manifest(self) -> dict[str, Any]:
+        if not self.started:
+            raise UserError(
+                f"{self.path} holds no run. Check the path, or start one there with `comap train`."
+            )
+        return self._read("run.json")
+
+    def check(self, experiment: Experiment) -> None:
+        """Refuses a folder that holds anything but this experiment."""
+        if not self.started:
+            if self.path.exists() and (
+                not self.path.is_dir() or any(not p.name.startswith(".") for p in self.path.iterdir())
+            ):
+                raise UserError(f"{self.path} is not empty, and holds no run. Choose another --workdir.")
+            return
+        stored, wanted = self.manifest()["experiment"], experiment.identity()
+        # A setting that is newer than the run is absent from it. An environment's option is absent when unset.
+        names = sorted(stored.keys() | {name for name in wanted if name.startswith("Env.options")})
+        differences = [
+            f"\n  {name}: {stored.get(name, 'unset')} there, {wanted.get(name, 'unset')} here"
+            for name in names
+            if stored.get(name) != wanted.get(name)
+        ]
+        if differences:
+            raise UserError(
+                f"{self.path} holds a different experiment. Choose another --workdir, or fork it with --init-from."
+                + "".join(differences)
+            )
+
+    def claim(
+        self, experiment: Experiment, config: str, revisions: dict[str, Any], parent: str | None
+    ) -> None:
+        """Records the experiment, and the revisions of what this launch runs on."""
+        self.check(experiment)
+        fresh = {
+            "format_version": FORMAT_VERSION,
+            "experiment": experiment.identity(),
+            "parent": parent,
+            "revisions": [],
+        }
+        manifest = self.manifest() if self.started else fresh
+        if (launch := _code_revisions() | revisions) not in manifest["revisions"]:
+            manifest["revisions"].append(launch)
+        try:
+            self._write("run.json", manifest)
+        except OSError as error:
+            raise UserError(
+                f"Cannot write to {self.path}: {error.strerror}. Choose another --workdir."
+            ) from error
+        write_atomically(self.config, config)
+
+    def rounds(self) -> list[dict[str, Any]]:
+        """The results of the rounds evaluated so far."""
+        return self._read("summary.json")["rounds"] if (self.path / "summary.json").exists() else []
+
+    def add_round(self, result: dict[str, Any]) -> None:
+        rounds = [*self.rounds(), result]
+        best = max(reversed(rounds), key=lambda entry: entry["dev"]["success_rate"])["round"]
+        self._write("summary.json", {"format_version": FORMAT_VERSION, "best_round": best, "rounds": rounds})
+
+    def choose_round(self, wanted: str | None) -> int:
+        """A saved round: the latest by default, the "best" on the development split, or one by number."""
+        self.manifest()
+        saved = self.checkpoints.rounds()
+        if not saved:
+            raise UserError(f"{self.path} has not finished its warm-up. Resume it with `comap train`.")
+        if wanted in (None, "latest"):
+            return saved[-1]
+        if wanted == "best" and self.rounds():
+            return self._read("summary.json")["best_round"]
+        if wanted not in map(str, saved):
+            raise UserError(f"{self.path} has no round {wanted}. It has: {', '.join(map(str, saved))}.")
+        return int(wanted)
+
+    def _read(self, name: str) -> dict[str, Any]:
+        try:
+            content = json.loads((self.path / name).read_bytes())
+        except ValueError as error:
+            raise UserError(f"{self.path / name} is damaged ({error}). Restore it from a copy.") from error
+        if content.get("format_version") != FORMAT_VERSION:
+            raise UserError(
+                f"{self.path / name} has format {content.get('format_version')}, and this release reads format "
+                f"{FORMAT_VERSION}. Upgrade comap_jax."
+            )
+        return content
+
+    def _write(self, name: str, content: dict[str, Any]) -> None:
+        write_atomically(self.path / name, json.dumps(content, indent=2) + "\n")
+
+
+def _code_revisions() -> dict[str, Any]:
+    revisions = {
+        "comap_jax": comap_jax.__version__,
+        **{name: importlib.metadata.version(name) for name in ("jax", "flax")},
+    }
+    checkout = pathlib.Path(comap_jax.__file__).parents[1]
+    if (checkout / ".git").exists():
+        described = subprocess.run(
+            "git describe --always --dirty", shell=True, cwd=checkout, capture_output=True, text=True
+        )
+        revisions["commit"] = described.stdout.strip()
+    return revisions

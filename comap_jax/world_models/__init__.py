@@ -1,0 +1,1 @@
+"""What predicts a next state, and how a prediction is compared with the real one."""

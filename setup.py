@@ -1,0 +1,46 @@
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+ALFWORLD = ["alfworld>=0.4.2"]
+
+setup(
+    name="comap_jax",
+    version="0.1.0",
+    description="Co-evolve an LLM agent and a textual world model (COMAP) in JAX.",
+    long_description=Path("README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    license="Apache-2.0",
+    python_requires=">=3.11",
+    packages=[*find_packages(include=["comap_jax*"]), "comap_jax.configs"],
+    package_dir={"comap_jax": "comap_jax", "comap_jax.configs": "configs"},
+    package_data={"comap_jax.configs": ["**/*.gin"]},
+    entry_points={"console_scripts": ["comap = comap_jax.cli.main:main"]},
+    install_requires=[
+        "cloudpickle",
+        "etils[epath]",
+        "flax>=0.12.8",
+        "gin-config>=0.5",
+        "google-crc32c",
+        "huggingface-hub",
+        "importlib-resources",  # tensorflow-datasets imports it without asking for it.
+        "jax>=0.10.2",
+        "jaxtyping",
+        "jinja2",
+        "ml-collections",
+        "numpy",
+        "optax>=0.2.9",
+        "orbax-checkpoint>=0.12",
+        "rich",
+        "safetensors",
+        "tensorboard",
+        "tensorflow-datasets>=4.9.10",
+        "tokenizers",
+        "transformers>=5",
+    ],
+    extras_require={
+        # The official engine. Its planner is GPL, and is compiled on install.
+        "alfworld": ALFWORLD,
+        "test": [*ALFWORLD, "hypothesis", "mypy", "pytest", "pytest-xdist", "ruff", "tensorflow-cpu", "torch==2.13.0"],
+    },
+)
