@@ -41,6 +41,15 @@ setup(
     extras_require={
         # The official engine. Its planner is GPL, and is compiled on install.
         "alfworld": ALFWORLD,
-        "test": [*ALFWORLD, "hypothesis", "mypy", "pytest", "pytest-xdist", "ruff", "tensorflow-cpu", "torch==2.13.0"],
+        "test": [
+            *ALFWORLD,
+            "hypothesis",
+            "mypy",
+            "pytest",
+            "pytest-xdist",
+            "ruff",
+            "tensorflow-cpu",
+            "torch==2.13.0",
+        ],
     },
 )

@@ -12,7 +12,8 @@ def write_atomically(path: epath.Path, content: bytes | str) -> None:
     if "://" in str(path):  # An object appears in a bucket only once its upload is complete.
         path.write_bytes(data)
         return
-    unfinished = pathlib.Path(path.parent, f".{path.name}.unfinished")
+    # The name is unlike the final one, so that no pattern for finished files matches it.
+    unfinished = pathlib.Path(path.parent, f".unfinished-{os.getpid()}")
     with unfinished.open("wb") as file:
         file.write(data)
         file.flush()

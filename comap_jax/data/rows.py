@@ -24,6 +24,8 @@ class Example:
     #: The tokens' log-probabilities when they were sampled, and the temperature that scaled them.
     log_probs: tuple[float, ...] = ()
     temperature: float = 1.0
+    #: Each token's weight in the term's mean.
+    weight: float = 1.0
     #: What the term's teacher reads in place of `prompt`, before the same tokens.
     teacher_prompt: Prompt | None = None
 

@@ -3,6 +3,7 @@
 import json
 import os
 import pathlib
+import re
 import tempfile
 from collections.abc import Iterator, Sequence
 
@@ -11,6 +12,7 @@ from etils import epath
 
 from comap_jax.data import schema, tfrecord
 from comap_jax.data.episode import Episode
+from comap_jax.errors import UserError
 from comap_jax.files import write_atomically
 
 _NAME = "comap_episodes"
@@ -30,7 +32,14 @@ class Trajectories:
         write_atomically(path, tfrecord.frame(map(schema.encode, episodes)))
 
     def read(self, path: epath.Path) -> list[Episode]:
-        return [schema.decode(record, str(path)) for record in _records(path)]
+        """The episodes in a shard of a finished split."""
+        split, index = re.findall(rf"{_NAME}-(\w+)\.tfrecord-(\d+)", path.name)[0]
+        records, expected = list(_records(path)), self.splits()[split][int(index)]
+        if len(records) != expected:
+            raise UserError(
+                f"{path} should hold {expected} episodes, and holds {len(records)}. Restore it from a copy."
+            )
+        return [schema.decode(record, str(path)) for record in records]
 
     def splits(self) -> dict[str, list[int]]:
         """The finished splits, and the number of episodes in each of their shards."""
@@ -73,4 +82,6 @@ class Trajectories:
 
 
 def _records(path: epath.Path) -> Iterator[bytes]:
+    if not path.exists():
+        raise UserError(f"{path} is missing. Restore it from a copy.")
     return tfrecord.unframe(path.read_bytes(), str(path))

@@ -106,7 +106,7 @@ def _targets(placed: Sequence[tuple[Example, list[tuple[_Node, _Node]]]]) -> Tar
             source=_sources(places[0], count),
             teacher_source=_sources(places[-1], count),
             token=example.tokens,
-            weight=[1.0] * count,
+            weight=[example.weight] * count,
             value=[example.value] * count,
             log_prob=example.log_probs or [0.0] * count,
             temperature=[example.temperature] * count,

@@ -65,6 +65,7 @@ def decisions(
 ) -> Iterator[Decision]:
     passes = not (credit.use_rewards and credit.success_filter) or episode.success
     for (history, step), advantage in zip(prompts.replay(episode), step_advantages, strict=True):
+        trusted = passes or bool(step.expert)
         yield Decision(
-            history, step, episode.temperature, advantage, passes or bool(step.expert), rng.random()
+            history, step, episode.temperature, advantage, len(episode.steps), trusted, rng.random()
         )

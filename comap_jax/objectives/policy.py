@@ -94,8 +94,12 @@ class PolicyGradient(Term):
         samples = [(history.drafting(), step.draft)]
         if step.refined:
             samples.append((history.refining(step.draft, step.prediction, step.reflection), step.refined))
+        # Failures are long. Weighted by its tokens, a group would push down even the actions that all of it took.
+        weight = 1 / decision.episode_length
         for prompt, sample in samples:
-            yield Example(prompt, sample.ids, decision.advantage, sample.log_probs, decision.temperature)
+            yield Example(
+                prompt, sample.ids, decision.advantage, sample.log_probs, decision.temperature, weight
+            )
 
     def loss(self, scores: Scores) -> formulas.Losses:
         targets = scores.targets

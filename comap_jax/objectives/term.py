@@ -24,6 +24,7 @@ class Decision:
     #: The policy's temperature when the step was sampled.
     temperature: float = 1.0
     advantage: float = 0.0
+    episode_length: int = 1
     #: The step passed the success filter.
     trusted: bool = True
     #: Uniform in [0, 1), for terms that score a share of the decisions.

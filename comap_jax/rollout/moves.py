@@ -5,10 +5,14 @@ import random
 from collections.abc import Sequence
 
 from comap_jax.envs.protocol import Environment, Observation
+from comap_jax.errors import UserError
 
 
 def reset(env: Environment, task: str) -> Observation:
-    return env.reset(task)
+    first = env.reset(task)
+    if first.done:
+        raise UserError(f"The task {task} is over as soon as it is reset. Leave it out of its split.")
+    return first
 
 
 def step(env: Environment, action: str) -> Observation:
@@ -53,7 +57,7 @@ class Demonstration:
 
 def demonstrate(env: Environment, task: str, max_steps: int, mistake_rate: float, seed: str) -> Demonstration:
     """The expert plays, but slips at `mistake_rate`: a world model must meet failures, and a policy recoveries."""
-    rng, first, turns = random.Random(seed), env.reset(task), []
+    rng, first, turns = random.Random(seed), reset(env, task), []
     seen, met = first, []
     while not seen.done and len(turns) < max_steps:
         action = expert = env.expert()

@@ -99,13 +99,15 @@ class Curriculum:
         for _ in range(stage.epochs):
             for index, path in enumerate(rng.sample(shards, len(shards))):
                 own = self._store.read(path)
-                mixed = list(zip(own, credit.advantages(own, self._credit), strict=True))
+                credited = zip(own, credit.advantages(own, self._credit), strict=True)
+                # A group stays together, so that its advantages cancel within a batch where its episodes agree.
+                groups = [list(group) for _, group in itertools.groupby(credited, lambda pair: pair[0].group)]
                 share = len(range(index, stage.replay, len(shards)))
-                mixed += [
-                    (episode, [0.0] * len(episode.steps)) for episode in itertools.islice(replayed, share)
+                groups += [
+                    [(episode, [0.0] * len(episode.steps))] for episode in itertools.islice(replayed, share)
                 ]
-                rng.shuffle(mixed)
-                for episode, advantages in mixed:
+                rng.shuffle(groups)
+                for episode, advantages in itertools.chain.from_iterable(groups):
                     self.episodes, self.decisions = self.episodes + 1, self.decisions + len(episode.steps)
                     decisions = credit.decisions(episode, advantages, self._prompts, self._credit, rng)
                     yield [stage.objective.examples(decision) for decision in decisions]

@@ -89,7 +89,7 @@ def _accumulate(
         sums = summed_losses(
             model, terms, backbone, weights, state.teachers, micro_batch, jax.random.fold_in(key, index)
         )
-        means = {name: total / jnp.maximum(counts[name], 1) for name, total in sums.items()}
+        means = {name: total / jnp.where(counts[name] > 0, counts[name], 1) for name, total in sums.items()}
         total = jnp.sum(jnp.stack([objective.coefficient(term) * means[term.name] for term in terms]))
         return total, {"loss": total} | {f"loss/{name}": mean for name, mean in means.items()}
 

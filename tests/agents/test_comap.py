@@ -1,0 +1,66 @@
+import asyncio
+import math
+
+import pytest
+
+from comap_jax.agents.actions import parse_action
+from comap_jax.agents.agent import Turn
+from comap_jax.agents.comap import Comap
+from comap_jax.agents.policy import Decoding, Policy
+from comap_jax.data.prompts import History
+from comap_jax.sampling.sampler import Completion
+from comap_jax.world_models.trained import TrainedWorldModel
+
+
+def decide(bench, p, q, refined, explore=False):
+    """One decision over models whose answers are set."""
+    texts = iter(["go sink", "At sink.", "", refined])
+
+    async def generate(**_):
+        ids = (*bench.tokenizer.encode(next(texts)), bench.tokenizer.end_of_turn)
+        return Completion(ids, (math.log(q),) * len(ids), p)
+
+    models = Policy(generate, Decoding(), "seed"), TrainedWorldModel(generate)
+    return asyncio.run(
+        Comap(tau_p=0.5, tau_q=0.6).decide(
+            Turn(History(bench.prompts, (1,)), *models, bench.env.language, explore)
+        )
+    )
+
+
+@pytest.mark.parametrize(
+    ("p", "q", "refined", "executed"),
+    [
+        (0.9, 0.9, "go stove", "go stove"),
+        (0.5, 0.9, "go stove", "go sink"),
+        (0.9, 0.55, "go stove", "go sink"),
+        (0.9, 0.9, "Go  Sink", "go sink"),
+    ],
+)
+def test_the_action_gate_needs_p_and_q_and_a_different_action(bench, p, q, refined, executed):
+    step = decide(bench, p, q, refined, explore=True)
+    assert (step.action.text, step.revised) == (executed, executed != "go sink")
+    assert (step.p, step.q, step.refined.text) == (p, pytest.approx(q), refined)
+
+
+def test_nothing_is_generated_when_p_is_low(bench):
+    assert not decide(bench, 0.2, 0.9, "go stove").refined
+
+
+@pytest.mark.parametrize(
+    "written",
+    [
+        "look",
+        " look\nThen more.",
+        "Thought: an action: maybe.\nAction: look",
+        "<think>Action: no</think>\n`look`",
+        "**Action:** look",
+        "> look",
+    ],
+)
+def test_the_command_is_found_with_or_without_thinking(written):
+    assert parse_action(written) == "look"
+
+
+def test_an_unfinished_thought_is_no_command():
+    assert parse_action("<think>go north") == parse_action("") == ""

@@ -1,0 +1,57 @@
+import os
+
+# Before JAX starts: the sharding tests need several devices, and the rest run on the first.
+os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["JAX_NUM_CPU_DEVICES"] = "8"
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+
+import pytest
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def served(name):
+    """The folder of a hub model. A test that needs one skips where it cannot be had."""
+    from comap_jax.errors import UserError
+    from comap_jax.models import hub
+
+    try:
+        return hub.locate(name, (*hub.SMALL_FILES, *hub.WEIGHT_FILES))
+    except UserError as error:
+        pytest.skip(str(error))
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    return served(SMOLLM2)
+
+
+@pytest.fixture(scope="session", params=[SMOLLM2, "Qwen/Qwen3-0.6B"])
+def real_model(request):
+    return served(request.param)
+
+
+@pytest.fixture(scope="session")
+def bench():
+    from tests.bench import Bench
+
+    return Bench()
+
+
+@pytest.fixture(scope="session")
+def gradients(bench):
+    """The gradient and metrics of every term at once, compiled once for each shape of batch."""
+    import functools
+
+    import jax
+
+    from comap_jax.objectives.objective import Objective
+    from comap_jax.training.step import TrainState, gradients_of
+    from tests.bench import EVERY_TERM
+
+    compiled = jax.jit(functools.partial(gradients_of, bench.model, Objective(EVERY_TERM)))
+
+    def compute(batch, weights=bench.weights):
+        return jax.device_get(compiled(TrainState(weights, bench.teachers, {}), {}, batch, jax.random.key(0)))
+
+    return compute

@@ -1,0 +1,175 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+from comap_jax.data.prompts import flatten
+from comap_jax.models.config import Lora
+from comap_jax.models.qwen3 import initial_variables
+from comap_jax.objectives.objective import Objective
+from comap_jax.objectives.policy import ExpertAction, PolicyGradient, RefinedAction, Revise
+from comap_jax.objectives.world import NextState, SelfDistillation
+from comap_jax.training import sharding
+from comap_jax.training.checkpoints import Checkpoints
+from comap_jax.training.step import Trainer, TrainState, gradients_of
+from tests.bench import EVERY_TERM, assert_trees_close, randomised
+
+KEY = jax.random.key(0)
+SOME_TERMS = Objective((ExpertAction(), PolicyGradient(), Revise(), NextState(), SelfDistillation(decay=0.9)))
+
+
+def mesh(*sizes):
+    return sharding.Mesh(*sizes).build(jax.devices()[: np.prod(sizes)])
+
+
+@pytest.fixture(scope="module")
+def trainer(bench):
+    # Adam would blow up the rounding noise of a gradient that is nearly zero.
+    return Trainer(bench.model, SOME_TERMS, optax.sgd(1.0, momentum=0.9), mesh(1, 1, 1))
+
+
+def test_packed_gradients_equal_those_of_one_row_per_example(bench, gradients):
+    """The oracle has no tree, no chunks and no accumulation: plain rows, and `jax.grad` of their mean loss."""
+    terms = (ExpertAction(), RefinedAction(), NextState())
+    examples = bench.examples(Objective(terms))
+
+    def loss(weights):
+        total = 0
+        for term in terms:
+            own = [e for episode in examples for step in episode for name, e in step if name == term.name]
+            rows, scored = np.zeros((2, len(own), 128), int)
+            for index, example in enumerate(own):
+                row = flatten(example.prompt) + example.tokens
+                rows[index, : len(row)], scored[index, len(row) - len(example.tokens) : len(row)] = row, 1
+            logits = bench.model.apply(weights[term.role], rows, method="logits")
+            losses = optax.softmax_cross_entropy_with_integer_labels(logits[:, :-1], rows[:, 1:])
+            total += term.weight * jnp.sum(losses * scored[:, 1:]) / scored.sum()
+        return total
+
+    expected_loss, expected = jax.jit(jax.value_and_grad(loss))(bench.weights)
+    packed, metrics = gradients(bench.batch(examples=examples))
+    assert metrics["loss"] == pytest.approx(float(expected_loss), abs=1e-4)
+    assert_trees_close(packed, expected, 1e-4)
+
+
+def test_every_term_gives_the_same_gradient_packed_or_a_step_at_a_time(bench, gradients):
+    steps = [step for episode in bench.examples(Objective(EVERY_TERM)) for step in episode]
+    packed, metrics = gradients(bench.batch())
+    # One step's batch holds term means, so each term is weighed back by its share of the targets.
+    expected = jax.tree.map(np.zeros_like, packed)
+    for step in steps:
+        for term in {name for name, _ in step}:
+            part, own = gradients(bench.batch(examples=[[[pair for pair in step if pair[0] == term]]]))
+            expected = optax.tree.add_scale(
+                expected, own[f"targets/{term}"] / metrics[f"targets/{term}"], part
+            )
+    assert_trees_close(packed, expected, 1e-4)
+
+
+def test_one_device_and_eight_take_the_same_step(bench, trainer):
+    """They also differ in micro-batches: several unequal ones against one, and in rematerialisation."""
+    one_by_one, at_once = bench.batch(SOME_TERMS), bench.batch(SOME_TERMS, devices=4)
+    assert one_by_one["world_model"].trees.tokens[1].any()
+    sharded = Trainer(bench.model.clone(rematerialise=True), SOME_TERMS, trainer.optimizer, mesh(2, 2, 2))
+    expected = trainer.step(trainer.start(bench.weights, bench.teachers), {}, one_by_one, 0.1, KEY)
+    state, metrics = sharded.step(sharded.start(bench.weights, bench.teachers), {}, at_once, 0.1, KEY)
+    assert state.weights["policy"]["params"]["layers_0"]["up"]["kernel"].addressable_shards[0].data.shape == (
+        16,
+        32,
+    )
+    assert_trees_close((state, metrics), expected, 1e-4)
+
+
+def test_a_step_is_donated_keeps_dtypes_and_never_recompiles_even_after_a_restore(bench, trainer, tmp_path):
+    state, batch = trainer.start(bench.weights, {}), bench.batch(SOME_TERMS)
+    shapes, first = jax.eval_shape(lambda: state), state
+    state, before = trainer.step(state, {}, batch, 0.01, KEY)
+    assert all(leaf.is_deleted() for leaf in jax.tree.leaves(first))
+
+    checkpoints, compiled = Checkpoints(tmp_path), trainer._step._cache_size()
+    state, _ = trainer.step(
+        state, {}, bench.batch(SOME_TERMS, examples=bench.examples(SOME_TERMS)[:2]), 0.02, KEY
+    )
+    checkpoints.save("round_1", state, step=2)
+    state, after = trainer.step(checkpoints.state("round_1", 2, shapes, trainer.mesh), {}, batch, 0.01, KEY)
+    assert trainer._step._cache_size() == compiled
+    assert jax.tree.map(lambda leaf: leaf.dtype, state) == jax.tree.map(lambda leaf: leaf.dtype, shapes)
+    assert after["loss"] < before["loss"]
+
+
+def test_a_checkpoint_saved_on_eight_devices_restores_on_two_and_on_one(bench, trainer, tmp_path):
+    state = trainer.start(bench.weights, bench.teachers)
+    Checkpoints(tmp_path).save("round_1", sharding.place(state, mesh(2, 2, 2)), step=3)
+    for smaller in (mesh(1, 2, 1), mesh(1, 1, 1)):
+        restored = Checkpoints(tmp_path).state("round_1", 3, jax.eval_shape(lambda: state), smaller)
+        assert_trees_close(restored, state, 0)
+        assert {len(leaf.devices()) for leaf in jax.tree.leaves(restored)} == {smaller.size}
+
+
+def test_the_teacher_is_the_moving_average_of_the_student(bench, trainer):
+    state, batch = trainer.start(bench.weights, bench.teachers), bench.batch(SOME_TERMS)
+    for _ in range(20):
+        state, _ = trainer.step(state, {}, batch, 0.0, KEY)
+    student, start = bench.weights["world_model"], bench.teachers["self_distillation"]
+    expected = jax.tree.map(lambda s, t: s + 0.9**20 * (t - s), student, start)
+    assert_trees_close(state.teachers["self_distillation"], expected, 1e-5)
+
+
+def test_a_non_finite_step_changes_nothing_and_neither_does_a_role_without_rows(bench, trainer):
+    state, batch = trainer.start(bench.weights, bench.teachers), bench.batch(SOME_TERMS)
+    state, _ = trainer.step(state, {}, batch, 0.1, KEY)
+    before = jax.tree.map(np.array, state)
+    batch["policy"].targets["revise"].value[0, 0, 0] = np.nan
+    state, metrics = trainer.step(state, {}, batch, 0.1, KEY)
+    assert metrics["skipped"] == 1
+    assert_trees_close(state, before, 0)
+
+    only_policy = bench.examples(Objective((ExpertAction(),)))
+    state, _ = trainer.step(state, {}, bench.batch(SOME_TERMS, examples=only_policy), 0.1, KEY)
+    assert_trees_close(
+        (state.weights["world_model"], state.teachers), (before.weights["world_model"], before.teachers), 0
+    )
+    assert optax.tree.norm(optax.tree.sub(state.weights["policy"], before.weights["policy"])) > 0
+
+
+def test_lora_in_bfloat16_trains_float32_adapters_with_dropout_off_for_the_policy_gradient(bench):
+    model = bench.model.clone(lora=Lora(dropout=0.5), dtype=jnp.bfloat16, rematerialise=True)
+    initial = randomised(jax.jit(functools.partial(initial_variables, model))(KEY), 0)
+    backbone = {"params": jax.tree.map(lambda x: jnp.asarray(x, jnp.bfloat16), initial.pop("params"))}
+    trainer = Trainer(model, SOME_TERMS, optax.adamw(1.0), mesh(1, 1, 1))
+    (state, one), (_, other) = (
+        trainer.step(
+            trainer.start({"policy": initial}, {}),
+            backbone,
+            bench.batch(SOME_TERMS),
+            1e-3,
+            jax.random.key(seed),
+        )
+        for seed in (0, 1)
+    )
+    assert one["loss/policy_gradient"] == other["loss/policy_gradient"]
+    assert one["loss/next_state"] != other["loss/next_state"]
+    assert {leaf.dtype.name for leaf in jax.tree.leaves((state.weights, state.teachers))} == {"float32"}
+    for role in ("policy", "world_model"):
+        moved = jax.tree.map(
+            lambda new, old: bool((new != old).any()), state.weights[role]["lora"], initial["lora"]
+        )
+        assert all(jax.tree.leaves(moved))
+
+
+def test_shared_weights_get_the_sum_of_both_roles_gradients(bench, gradients):
+    terms, same = (ExpertAction(), NextState()), dict.fromkeys(bench.weights, bench.weights["policy"])
+    apart, _ = gradients(bench.batch(examples=bench.examples(Objective(terms))), same)
+    objective, state = (
+        Objective(terms, world_weight=0.5, shared=True),
+        TrainState({"policy": same["policy"]}, {}, {}),
+    )
+    together, _ = jax.jit(functools.partial(gradients_of, bench.model, objective))(
+        state, {}, bench.batch(objective), KEY
+    )
+    assert_trees_close(
+        together, {"policy": optax.tree.add_scale(apart["policy"], 0.5, apart["world_model"])}, 1e-4
+    )
