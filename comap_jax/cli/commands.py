@@ -3,9 +3,12 @@
 import argparse
 import contextlib
 import json
+import os
 import pathlib
 import re
 from collections.abc import Iterator, Sequence
+
+import jax
 
 from comap_jax.cli import configuration
 from comap_jax.data.shards import Trajectories
@@ -74,9 +77,20 @@ def _configure(
     seed = [] if arguments.seed is None else [f"Run.seed = {arguments.seed}"]
     if base and not base.config.exists():
         raise UserError(f"{base.config} is missing. Give the run's configs with --config.")
-    return configuration.load(
-        configs, [*bindings, *arguments.set, *seed], base.config.read_text() if base else ""
-    )
+    stored = base.config.read_text() if base else ""
+    experiment, config = configuration.load(configs, [*bindings, *arguments.set, *seed], stored)
+    _prepare_jax(experiment.mesh.cpu_devices)
+    return experiment, config
+
+
+def _prepare_jax(cpu_devices: int) -> None:
+    """Sets what the user has not: JAX's own environment variables win."""
+    if jax.config.jax_compilation_cache_dir is None:
+        cache = pathlib.Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "comap_jax").expanduser()
+        jax.config.update("jax_compilation_cache_dir", str(cache))
+    if cpu_devices > 1 and jax.config.jax_num_cpu_devices < 0:
+        with contextlib.suppress(RuntimeError):  # In a notebook, JAX may have started already.
+            jax.config.update("jax_num_cpu_devices", cpu_devices)
 
 
 @contextlib.contextmanager

@@ -25,6 +25,8 @@ class Packing:
     batch_decisions: int = 16
     #: The most rows that one set of weights gets in a step. Rows beyond it make further steps.
     max_rows: int = 8
+    #: Rows reach a step in multiples of this. Match the rows of one pass on all devices, and none idles.
+    row_multiple: int = 1
     #: Rows per device in one pass. It trades memory for speed, and does not change the gradient.
     micro_batch_rows: int = 1
 
@@ -95,9 +97,13 @@ class _Shelf:
         if len(self.open) > _OPEN_ROWS or self.open[0].fill >= 0.95 * self.length:
             self.closed.append(self.open.pop(0))
 
-    def take(self, most: int) -> list[_Row]:
-        taken, self.closed = self.closed[:most], self.closed[most:]
-        return taken
+    def take(self, multiple: int, finish: bool) -> list[_Row]:
+        """The rows for a step. With batches smaller than a row, waiting for full ones would enlarge the batches."""
+        early = len(self.open) if finish else max(0, multiple - len(self.closed))
+        rows, self.open = self.closed + self.open[:early], self.open[early:]
+        count = len(rows) if finish or len(rows) < multiple else len(rows) - len(rows) % multiple
+        self.closed = rows[count:]
+        return rows[:count]
 
 
 def pack(
@@ -107,14 +113,11 @@ def pack(
     shelves = {learner: _Shelf(packing.row_length) for learner in layout}
 
     def batches(finish: bool) -> Iterator[Batch]:
-        for shelf in shelves.values():
-            # With batches smaller than a row, waiting for full rows would make the batches larger.
-            count = len(shelf.open) if finish else int(not shelf.closed)
-            shelf.closed, shelf.open = shelf.closed + shelf.open[:count], shelf.open[count:]
-        while any(shelf.closed for shelf in shelves.values()):
+        taken = {learner: shelf.take(packing.row_multiple, finish) for learner, shelf in shelves.items()}
+        for first in range(0, max(map(len, taken.values()), default=0), packing.max_rows):
             yield {
-                learner: _stack(shelf.take(packing.max_rows), layout[learner], packing, devices)
-                for learner, shelf in shelves.items()
+                learner: _stack(rows[first : first + packing.max_rows], layout[learner], packing, devices)
+                for learner, rows in taken.items()
             }
 
     waiting = 0

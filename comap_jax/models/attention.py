@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
-BLOCK = 128
+BLOCK = 64
 _HIDDEN = -1e30  # Finite, so that a block with no visible key gives no NaN.
 
 # Queries are grouped under their key-value head, and the group is folded into the query axis: both

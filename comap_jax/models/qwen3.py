@@ -48,15 +48,17 @@ class Projection(nn.Module):
 
 
 def _rotation(positions: Int[Array, "batch length"], shape: Architecture) -> tuple[Array, Array]:
+    """RoPE's factors for a head, and for that head with its halves swapped."""
     frequencies = shape.rope_theta ** (-jnp.arange(0, shape.head_dim, 2) / shape.head_dim)
     angles = positions[:, :, None, None] * frequencies
+    cos, sin = jnp.cos(angles), jnp.sin(angles)
     # Without the barrier XLA fuses the cosines into every layer's every head, and computes them there.
-    return jax.lax.optimization_barrier((jnp.cos(angles), jnp.sin(angles)))
+    return jax.lax.optimization_barrier((jnp.concatenate([cos, cos], -1), jnp.concatenate([-sin, sin], -1)))
 
 
 def _rotate(x: Float[Array, "batch length heads head_dim"], rotation: tuple[Array, Array]) -> Array:
-    (cos, sin), (first, second) = rotation, jnp.split(x, 2, axis=-1)
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x.dtype)
+    swapped = jnp.flip(x.reshape(*x.shape[:-1], 2, -1), -2).reshape(x.shape)
+    return (x * rotation[0] + swapped * rotation[1]).astype(x.dtype)
 
 
 class Layer(nn.Module):

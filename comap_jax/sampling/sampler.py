@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from comap_jax import compilation
 from comap_jax.errors import UserError
 from comap_jax.models import qwen3
 from comap_jax.models.tokenizer import Tokens
@@ -77,7 +78,8 @@ class Sampler:
         length: int,
         cache_sharding: Any = None,
     ) -> None:
-        self._model, self._variables, self._batching, self._length = model, variables, batching, length
+        self._variables, self._batching, self._length = variables, batching, length
+        self._prefill, self._decode = _compiled(_prefill, model), _compiled(_decode, model)
         self._lanes = min(batching.lanes, batching.slots)
         self._cache = _allocator(model, batching.slots, length, cache_sharding)()
         self._cached: list[list[int]] = [[] for _ in range(batching.slots)]
@@ -132,9 +134,7 @@ class Sampler:
             self.tokens_read += len(piece)
             if not self._unread(slot):
                 self._writing[slot] = self._reading.pop(slot)
-        self._cache = _prefill(
-            self._model, self._variables, self._cache, tokens, CachedAttention(slots, positions)
-        )
+        self._cache = self._prefill(self._variables, self._cache, tokens, CachedAttention(slots, positions))
 
     def _write(self) -> list[tuple[int, Completion]]:
         jobs = list(itertools.islice(self._writing.items(), self._lanes))
@@ -145,7 +145,7 @@ class Sampler:
             places[lane] = slot, len(self._cached[slot]), token
             settings[lane] = job.request.temperature, job.request.top_p, job.random.random()
             self._cached[slot].append(token)
-        self._cache, *outputs = _decode(self._model, self._variables, self._cache, places, settings)
+        self._cache, *outputs = self._decode(self._variables, self._cache, places, settings)
         self.tokens_written += len(jobs)
 
         finished = []
@@ -171,7 +171,12 @@ def _allocator(model: qwen3.Qwen3, slots: int, length: int, sharding: Any) -> An
     return jax.jit(lambda: empty_cache(model.shape, slots, length, model.dtype), out_shardings=sharding)
 
 
-@functools.partial(jax.jit, static_argnums=0, donate_argnums=2)
+@functools.cache
+def _compiled(function: Any, model: qwen3.Qwen3) -> Any:
+    """One program for every sampler of a model, whichever role or round its weights are of."""
+    return compilation.jit(functools.partial(function, model), donate_argnums=1)
+
+
 def _prefill(
     model: qwen3.Qwen3,
     variables: qwen3.Variables,
@@ -182,7 +187,6 @@ def _prefill(
     return model.apply(variables, tokens, attention, cache)[1]
 
 
-@functools.partial(jax.jit, static_argnums=0, donate_argnums=2)
 def _decode(
     model: qwen3.Qwen3,
     variables: qwen3.Variables,

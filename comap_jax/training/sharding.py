@@ -29,10 +29,13 @@ class Mesh:
     data: int = 1
     fsdp: int = -1
     tensor: int = 1
+    #: On CPU, the command line splits the host into this many devices. A small model's operations are too
+    #: small to share among cores, but its rows are not.
+    cpu_devices: int = 1
 
     def build(self, devices: Sequence[Any] | None = None) -> jax.sharding.Mesh:
         devices = jax.devices() if devices is None else devices
-        sizes = dataclasses.astuple(self)
+        sizes: tuple[int, ...] = self.data, self.fsdp, self.tensor
         rest = len(devices) // max(1, math.prod(size for size in sizes if size != -1))
         sizes = tuple(rest if size == -1 else size for size in sizes)
         if min(sizes) < 1 or math.prod(sizes) != len(devices):
@@ -43,8 +46,8 @@ class Mesh:
 
 
 def sampling_mesh(kv_heads: int) -> jax.sharding.Mesh:
-    """This host's devices, as many as can each hold whole key-value heads."""
-    count = math.gcd(jax.local_device_count(), kv_heads)
+    """This host's devices, as many as can each hold whole key-value heads. A CPU's would only compete."""
+    count = 1 if jax.default_backend() == "cpu" else math.gcd(jax.local_device_count(), kv_heads)
     return Mesh(1, 1, count).build(jax.local_devices()[:count])
 
 

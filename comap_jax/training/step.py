@@ -10,6 +10,7 @@ import optax
 from flax import struct
 from jaxtyping import Array, Float
 
+from comap_jax import compilation
 from comap_jax.data.rows import Batch, Rows
 from comap_jax.models.qwen3 import Qwen3, Variables
 from comap_jax.models.roles import Weights, weights_of
@@ -146,7 +147,7 @@ class Trainer:
         """Consumes `state`."""
         if self._step is None:
             of_state, of_backbone = sharding.weight_shardings((state, backbone), self.mesh)
-            self._step = jax.jit(
+            self._step = compilation.jit(
                 functools.partial(train_step, self.model, self.objective, self.optimizer),
                 in_shardings=(of_state, of_backbone, sharding.batch_sharding(self.mesh), None, None),
                 out_shardings=(of_state, None),
