@@ -1,4 +1,4 @@
-"""`jax.jit`, with the compiler options that suit this backend."""
+"""`jax.jit` with the compiler options that suit this backend, and a count of compilations."""
 
 import functools
 from collections.abc import Callable
@@ -12,6 +12,23 @@ _CPU_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_DOT
 
 def jit(function: Callable[..., Any], **settings: Any) -> Any:
     return jax.jit(function, compiler_options=_options(), **settings)
+
+
+def count() -> int:
+    """How many programs this process has compiled or loaded from the cache since this was first called."""
+    return len(_compiled())
+
+
+@functools.cache
+def _compiled() -> list[float]:
+    durations: list[float] = []
+
+    def listen(event: str, duration_secs: float, **_: Any) -> None:
+        if event.endswith("backend_compile_duration"):
+            durations.append(duration_secs)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    return durations
 
 
 @functools.cache

@@ -36,6 +36,4 @@ class Comap:
         differs = turn.language.canonical(alternative.text) != turn.language.canonical(drafted.text)
         revised = p > self.tau_p and q > self.tau_q and differs
         action = alternative if revised else drafted
-        return dataclasses.replace(
-            step, action=action, reflection=reflection, refined=refined, q=q, revised=revised
-        )
+        return dataclasses.replace(step, action=action, reflection=reflection, refined=refined, q=q, revised=revised)

@@ -30,6 +30,10 @@ def train(arguments: argparse.Namespace) -> None:
         if len(loop.workdir.rounds()) == evaluated:
             loop.console.results(loop.workdir.rounds())
             loop.console.say("This run was already finished. Raise Rounds.count to go on.")
+        spent = (
+            f"{loop.journal.total(f'{part}_seconds'):.0f} s {part}" for part in ("environment", "sampling", "training")
+        )
+        loop.console.say(f"Time spent: {', '.join(spent)}")
         loop.console.say(f"Results are in {loop.workdir.path / 'summary.json'}")
 
 
@@ -58,9 +62,7 @@ def evaluate(arguments: argparse.Namespace) -> None:
     experiment, _ = _configure(arguments, trained and trained[0], configs, bindings)
     with Arena(experiment) as arena:
         split = arguments.split or experiment.env.test_split
-        limit = arguments.tasks or (
-            experiment.evaluation.test_tasks if split == experiment.env.test_split else None
-        )
+        limit = arguments.tasks or (experiment.evaluation.test_tasks if split == experiment.env.test_split else None)
         scores, episodes = assess(arena, trained, split, limit, arguments.shots, Console())
     if store:
         store.keep("evaluation", episodes)
@@ -85,10 +87,10 @@ def _configure(
 
 def _prepare_jax(cpu_devices: int) -> None:
     """Sets what the user has not: JAX's own environment variables win."""
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         cache = pathlib.Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "comap_jax").expanduser()
         jax.config.update("jax_compilation_cache_dir", str(cache))
-    if cpu_devices > 1 and jax.config.jax_num_cpu_devices < 0:
+    if cpu_devices > 1 and jax.config.values["jax_num_cpu_devices"] < 0:
         with contextlib.suppress(RuntimeError):  # In a notebook, JAX may have started already.
             jax.config.update("jax_num_cpu_devices", cpu_devices)
 

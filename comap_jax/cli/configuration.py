@@ -27,7 +27,9 @@ _PACKAGE = pathlib.Path(comap_jax.__file__).parent
 #: Inside the package once installed, and beside it in a checkout.
 CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 
-_SECTIONS = {field.name: field.type for field in dataclasses.fields(Experiment) if field.name != "agent"}
+_SECTIONS: dict[str, Any] = {
+    field.name: field.type for field in dataclasses.fields(Experiment) if field.name != "agent"
+}
 _TERMS = [
     kind
     for module in (policy, world)
@@ -36,7 +38,7 @@ _TERMS = [
 ]
 _CLASSES: dict[str, Any] = {
     kind.__name__: kind for kind in (*_SECTIONS.values(), *_TERMS, Comap, React, Lora, Experiment)
-}  # type: ignore[union-attr]
+}
 
 
 def packaged() -> list[str]:
@@ -95,9 +97,7 @@ def _parse(text: str, source: str, including: tuple[pathlib.Path, ...] = ()) -> 
                 _bind(statement.scope, statement.selector, statement.arg_name, statement.value)
     except SyntaxError as error:
         hint = " Write `Section.setting = value`, with text in quotes and True, False or None capitalised."
-        raise UserError(
-            f"{_where(source, error.lineno, including)}: {error.msg.splitlines()[0]}{hint}"
-        ) from error
+        raise UserError(f"{_where(source, error.lineno, including)}: {error.msg.splitlines()[0]}{hint}") from error
     except (ValueError, ImportError, tokenize.TokenError) as error:
         raise UserError(f"{_where(source, line, including)}: {_first_line(error)}") from error
 
@@ -136,10 +136,7 @@ def _first_line(error: Exception) -> str:
 
 @functools.cache
 def _register() -> dict[Any, Any]:
-    return {
-        kind: gin.external_configurable(_builder(kind), name, module="comap")
-        for name, kind in _CLASSES.items()
-    }
+    return {kind: gin.external_configurable(_builder(kind), name, module="comap") for name, kind in _CLASSES.items()}
 
 
 def _builder(kind: Any) -> Any:

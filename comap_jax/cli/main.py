@@ -32,11 +32,7 @@ def _parser() -> argparse.ArgumentParser:
             help="a packaged config or a gin file; later ones win (default: the workdir's own, or quickstart)",
         )
         sub.add_argument(
-            "--set",
-            action="append",
-            default=[],
-            metavar="BINDING",
-            help="a gin binding, such as 'Rounds.count = 5'",
+            "--set", action="append", default=[], metavar="BINDING", help="a gin binding, such as 'Rounds.count = 5'"
         )
         sub.add_argument("--seed", type=_at_least(0), metavar="N", help="short for --set 'Run.seed = N'")
         sub.add_argument("--workdir", metavar="DIR", help=workdir)
@@ -47,24 +43,14 @@ def _parser() -> argparse.ArgumentParser:
         command("train", "Warm up, then collect, train and evaluate for each round.", own),
         command("collect", "Collect the episodes that a run's next stage will train on.", own),
     ):
-        sub.add_argument(
-            "--init-from", metavar="WORKDIR[:ROUND]", help="fork a round of another run as the warm-up"
-        )
+        sub.add_argument("--init-from", metavar="WORKDIR[:ROUND]", help="fork a round of another run as the warm-up")
 
-    sub = command(
-        "eval", "Score a round of a run, or an untrained model, and print JSON.", "the run to evaluate"
-    )
-    sub.add_argument(
-        "--round", metavar="N|best|latest", help="best is by the development split (default: latest)"
-    )
-    sub.add_argument(
-        "--model", metavar="NAME|FOLDER", help="an untrained hub or local model, in place of a run"
-    )
+    sub = command("eval", "Score a round of a run, or an untrained model, and print JSON.", "the run to evaluate")
+    sub.add_argument("--round", metavar="N|best|latest", help="best is by the development split (default: latest)")
+    sub.add_argument("--model", metavar="NAME|FOLDER", help="an untrained hub or local model, in place of a run")
     sub.add_argument("--split", help="dev, or any split of the environment (default: Env.test_split)")
     sub.add_argument("--tasks", type=_at_least(1), metavar="N", help="play only this many tasks")
-    sub.add_argument(
-        "--shots", type=_at_least(0), default=0, metavar="N", help="demonstrations to put in the prompt"
-    )
+    sub.add_argument("--shots", type=_at_least(0), default=0, metavar="N", help="demonstrations to put in the prompt")
     sub.add_argument("--save", metavar="DIR", help="also write the episodes to this new folder, as TFRecords")
     return parser
 

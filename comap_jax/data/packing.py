@@ -106,9 +106,7 @@ class _Shelf:
         return rows[:count]
 
 
-def pack(
-    episodes: Iterable[Sequence[Examples]], layout: Layout, packing: Packing, devices: int = 1
-) -> Iterator[Batch]:
+def pack(episodes: Iterable[Sequence[Examples]], layout: Layout, packing: Packing, devices: int = 1) -> Iterator[Batch]:
     """Batches that hold every example of every decision once. `devices` share each micro-batch's rows."""
     shelves = {learner: _Shelf(packing.row_length) for learner in layout}
 

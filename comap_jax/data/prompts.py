@@ -40,10 +40,7 @@ class Prompting:
     after_hint: str = ")"
 
     def __post_init__(self) -> None:
-        if (
-            min(self.draft_tokens, self.prediction_tokens, self.refined_tokens) < 1
-            or self.reflection_tokens < 0
-        ):
+        if min(self.draft_tokens, self.prediction_tokens, self.refined_tokens) < 1 or self.reflection_tokens < 0:
             raise UserError("Prompting's token budgets must be at least 1 (reflection_tokens may be 0).")
 
     def phrases(self) -> dict[str, str]:
@@ -78,16 +75,10 @@ class Prompts:
         if prompting.reflection_tokens:
             asking += len(phrase["ask_reflection"] + phrase["after_reflection"]) + self.turn_overhead
         reflecting = asking + prompting.reflection_tokens + self.action_limit
-        hinting = (
-            len(phrase["before_hint"] + phrase["after_hint"])
-            + self.turn_overhead
-            + prompting.prediction_tokens
-        )
+        hinting = len(phrase["before_hint"] + phrase["after_hint"]) + self.turn_overhead + prompting.prediction_tokens
         longest_branch = self.action_limit + prompting.prediction_tokens + max(reflecting, hinting)
         #: Tokens left for the opening and the turns.
-        self.room = (
-            prompting.context_length - longest_branch - max(len(self.policy_head), len(self.world_head))
-        )
+        self.room = prompting.context_length - longest_branch - max(len(self.policy_head), len(self.world_head))
         self.observation_limit = self.room // 2 - self.action_limit - self.turn_overhead
         if self.observation_limit < 8:
             needed = prompting.context_length + 2 * (8 - self.observation_limit) + 1

@@ -1,13 +1,20 @@
 """The arrays that the train step reads, and the examples that they are made from."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-from jaxtyping import ArrayLike, Float, Int
+import jax
+from jaxtyping import Float, Int
 
 from comap_jax.data.prompts import Prompt
 from comap_jax.models.tokenizer import Tokens
+
+if TYPE_CHECKING:
+    Array = Any
+else:
+    #: NumPy's on the host, and JAX's within the step.
+    Array = np.ndarray | jax.Array
 
 #: Targets are scored this many to a row at a time, and a row's length is a multiple of it.
 CHUNK = 64
@@ -33,9 +40,9 @@ class Example:
 class Trees(NamedTuple):
     """Trees of tokens laid out depth first. A token's descendants stop before index `ends`."""
 
-    tokens: Int[ArrayLike, "*rows length"]
-    positions: Int[ArrayLike, "*rows length"]
-    ends: Int[ArrayLike, "*rows length"]
+    tokens: Int[Array, "*rows length"]
+    positions: Int[Array, "*rows length"]
+    ends: Int[Array, "*rows length"]
 
     @classmethod
     def padding(cls, length: int) -> "Trees":
@@ -46,13 +53,13 @@ class Trees(NamedTuple):
 class Targets(NamedTuple):
     """A term's targets, padding last. `token` is predicted from the hidden state at index `source`."""
 
-    source: Int[ArrayLike, "*rows targets"]
-    teacher_source: Int[ArrayLike, "*rows targets"]
-    token: Int[ArrayLike, "*rows targets"]
-    weight: Float[ArrayLike, "*rows targets"]
-    value: Float[ArrayLike, "*rows targets"]
-    log_prob: Float[ArrayLike, "*rows targets"]
-    temperature: Float[ArrayLike, "*rows targets"]
+    source: Int[Array, "*rows targets"]
+    teacher_source: Int[Array, "*rows targets"]
+    token: Int[Array, "*rows targets"]
+    weight: Float[Array, "*rows targets"]
+    value: Float[Array, "*rows targets"]
+    log_prob: Float[Array, "*rows targets"]
+    temperature: Float[Array, "*rows targets"]
 
     @classmethod
     def padding(cls, length: int) -> "Targets":

@@ -48,9 +48,7 @@ def encode(episode: Episode) -> bytes:
 def _write(columns: Any, name: str, kind: Any, values: Sequence[Any]) -> None:
     if dataclasses.is_dataclass(kind):
         for field in dataclasses.fields(kind):
-            _write(
-                columns, _join(name, field.name), field.type, [getattr(value, field.name) for value in values]
-            )
+            _write(columns, _join(name, field.name), field.type, [getattr(value, field.name) for value in values])
     elif kind == _STEPS:
         _write(columns, name, Step, values[0])
     elif kind in _VECTORS:
@@ -85,14 +83,11 @@ def _read(columns: Any, name: str, kind: Any) -> list[Any]:
         return [tuple(_read(columns, name, Step))]
     if kind in _VECTORS:
         return [
-            struct.unpack(f"<{len(v) // 4}{_VECTORS[kind]}", v) if v else ()
-            for v in columns[name].bytes_list.value
+            struct.unpack(f"<{len(v) // 4}{_VECTORS[kind]}", v) if v else () for v in columns[name].bytes_list.value
         ]
     if kind is str:
         return [value.decode() for value in columns[name].bytes_list.value]
-    return list(
-        columns[name].float_list.value if kind is float else map(kind, columns[name].int64_list.value)
-    )
+    return list(columns[name].float_list.value if kind is float else map(kind, columns[name].int64_list.value))
 
 
 def _join(parent: str, child: str) -> str:

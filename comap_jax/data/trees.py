@@ -52,13 +52,9 @@ class _Tree:
             tokens += node.tokens
             stack += reversed(node.children.values())
         for node in reversed(order):
-            node.end = max(
-                (child.end for child in node.children.values()), default=node.start + len(node.tokens)
-            )
+            node.end = max((child.end for child in node.children.values()), default=node.start + len(node.tokens))
         lengths = [len(node.tokens) for node in order]
-        positions = np.arange(len(tokens)) + np.repeat(
-            [node.position - node.start for node in order], lengths
-        )
+        positions = np.arange(len(tokens)) + np.repeat([node.position - node.start for node in order], lengths)
         return Trees(np.array(tokens), positions, np.repeat([node.end for node in order], lengths))
 
 

@@ -54,9 +54,7 @@ class Pool:
     def submit(self, calls: Sequence[Call]) -> None:
         """Starts a batch and returns at once. Calls on one slot run in order."""
         if self._closed or self._calls is not None:
-            raise RuntimeError(
-                "The pool is closed." if self._closed else "Take the last batch's results first."
-            )
+            raise RuntimeError("The pool is closed." if self._closed else "Take the last batch's results first.")
         shares: dict[int, list[Call]] = {}
         for call in calls if self._workers else ():
             shares.setdefault(call.slot % len(self._workers), []).append(call)

@@ -92,9 +92,7 @@ def serve(channel: int, lifeline: int) -> None:
                 slots = slots or Slots(pickle.loads(factory))
                 results = [slots.run(call) for call in pickle.loads(calls)]
             except Exception as error:
-                results = [
-                    UserError(f"A worker cannot load its job ({Failure.of(error).cause}). Use workers=0.")
-                ]
+                results = [UserError(f"A worker cannot load its job ({Failure.of(error).cause}). Use workers=0.")]
             connection.send_bytes(_pickle(results))
     if slots:
         slots.close()

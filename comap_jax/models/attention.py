@@ -19,6 +19,8 @@ _HIDDEN = -1e30  # Finite, so that a block with no visible key gives no NaN.
 # products are then plain batched matrix products.
 Queries = Float[Array, "batch kv_heads queries*group head_dim"]
 Keys = Float[Array, "batch kv_heads keys head_dim"]
+#: Keys as the right operand of a product wants them.
+Transposed = Float[Array, "batch kv_heads head_dim keys"]
 Mask = Bool[Array, "batch queries keys"]
 
 
@@ -31,17 +33,17 @@ class Attention(Protocol):
     def __call__(self, queries: Queries, keys: Keys, values: Keys, cache: Any) -> tuple[Queries, Any]: ...
 
 
-def _product(subscripts: str, left: Array, right: Array) -> Array:
-    return jnp.einsum(subscripts, left.astype(right.dtype), right, preferred_element_type=jnp.float32)
+def _product(left: Array, right: Array) -> Array:
+    return jnp.matmul(left, right, preferred_element_type=jnp.float32)
 
 
-def _scores(queries: Queries, keys: Keys, mask: Mask) -> Array:
+def _scores(queries: Queries, keys: Transposed, mask: Mask) -> Array:
     bias = jnp.repeat(jnp.where(mask, 0.0, _HIDDEN), queries.shape[2] // mask.shape[1], axis=1)
-    return _product("bhqd,bhkd->bhqk", queries, keys) + bias[:, None]
+    return _product(queries, keys) + bias[:, None]
 
 
 def attend_to_blocks(
-    queries: Queries, block: Callable[[Array], tuple[Keys, Keys, Mask]], first: Array | int, stop: Array
+    queries: Queries, block: Callable[[Array], tuple[Transposed, Keys, Mask]], first: Array | int, stop: Array
 ) -> tuple[Queries, Float[Array, "batch kv_heads queries*group 1"]]:
     """Softmax attention over `block(first)` ... `block(stop - 1)`, and the log of its normaliser."""
 
@@ -51,13 +53,11 @@ def attend_to_blocks(
         scores = _scores(queries, keys, mask)
         new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
         weights, fade = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
-        output = output * fade + _product("bhqk,bhkd->bhqd", weights, values)
+        output = output * fade + _product(weights.astype(values.dtype), values)
         return output, total * fade + weights.sum(-1, keepdims=True), new_peak
 
     zero = jnp.zeros((*queries.shape[:-1], 1))
-    output, total, peak = jax.lax.fori_loop(
-        first, stop, absorb, (jnp.zeros(queries.shape), zero, zero + _HIDDEN)
-    )
+    output, total, peak = jax.lax.fori_loop(first, stop, absorb, (jnp.zeros(queries.shape), zero, zero + _HIDDEN))
     return (output / total).astype(queries.dtype), peak + jnp.log(total)
 
 
@@ -108,9 +108,11 @@ def _tree_attention(queries: Array, keys: Array, values: Array, ends: Array) -> 
 
 
 def _forward(queries: Array, keys: Array, values: Array, ends: Array) -> tuple[Array, tuple[Array, ...]]:
+    keys_t = keys.mT
+
     def attend(i: Array) -> tuple[Array, Array]:
-        def block(j: Array) -> tuple[Keys, Keys, Mask]:
-            return keys[j], values[j], _mask(ends, i, j)
+        def block(j: Array) -> tuple[Transposed, Keys, Mask]:
+            return keys_t[j], values[j], _mask(ends, i, j)
 
         return attend_to_blocks(queries[i], block, _first_visible(ends, i), i + 1)
 
@@ -122,26 +124,30 @@ def _backward(saved: tuple[Array, ...], d_output: Array) -> tuple[Array, Array, 
     queries, keys, values, ends, output, log_total = saved
     baseline = jnp.sum(d_output.astype(jnp.float32) * output, axis=-1, keepdims=True)
 
+    # Transposing outside the loops leaves only plain products inside. The keys' and values' sums are transposed too.
+    keys_t, values_t = keys.mT, values.mT
+
     def visit_queries(d_memory: tuple[Array, Array], i: Array) -> tuple[tuple[Array, Array], Array]:
         query, d_out, normaliser, centre = queries[i], d_output[i], log_total[i], baseline[i]
+        query_t, d_out_t = query.mT, d_out.mT
 
         def visit_keys(j: Array, sums: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            d_query, d_keys, d_values = sums
-            weights = jnp.exp(_scores(query, keys[j], _mask(ends, i, j)) - normaliser)
-            d_scores = weights * (_product("bhqd,bhkd->bhqk", d_out, values[j]) - centre)
+            d_query, d_keys_t, d_values_t = sums
+            weights = jnp.exp(_scores(query, keys_t[j], _mask(ends, i, j)) - normaliser)
+            d_scores = (weights * (_product(d_out, values_t[j]) - centre)).astype(keys.dtype)
             return (
-                d_query + _product("bhqk,bhkd->bhqd", d_scores, keys[j]),
-                _add_block(d_keys, j, _product("bhqk,bhqd->bhkd", d_scores, query)),
-                _add_block(d_values, j, _product("bhqk,bhqd->bhkd", weights, d_out)),
+                d_query + _product(d_scores, keys[j]),
+                _add_block(d_keys_t, j, _product(query_t, d_scores)),
+                _add_block(d_values_t, j, _product(d_out_t, weights.astype(values.dtype))),
             )
 
         sums = (jnp.zeros(query.shape), *d_memory)
-        d_query, d_keys, d_values = jax.lax.fori_loop(_first_visible(ends, i), i + 1, visit_keys, sums)
-        return (d_keys, d_values), d_query
+        d_query, d_keys_t, d_values_t = jax.lax.fori_loop(_first_visible(ends, i), i + 1, visit_keys, sums)
+        return (d_keys_t, d_values_t), d_query
 
-    zero = jnp.zeros(keys.shape)
-    (d_keys, d_values), d_queries = jax.lax.scan(visit_queries, (zero, zero), jnp.arange(len(ends)))
-    return d_queries.astype(queries.dtype), d_keys.astype(keys.dtype), d_values.astype(values.dtype), None
+    zero = jnp.zeros(keys_t.shape)
+    (d_keys_t, d_values_t), d_queries = jax.lax.scan(visit_queries, (zero, zero), jnp.arange(len(ends)))
+    return d_queries.astype(queries.dtype), d_keys_t.mT.astype(keys.dtype), d_values_t.mT.astype(values.dtype), None
 
 
 def _add_block(blocks: Array, index: Array, addend: Array) -> Array:

@@ -39,18 +39,15 @@ class Architecture:
 
 
 def _row(*sizes: int, **rest: float) -> dict[str, float]:
-    return (
-        dict(zip(("layers", "width", "mlp_width", "heads", "kv_heads", "head_dim"), sizes, strict=True))
-        | rest
-    )
+    return dict(zip(("layers", "width", "mlp_width", "heads", "kv_heads", "head_dim"), sizes, strict=True)) | rest
 
 
 PRESETS = FrozenConfigDict(
     {
-        "micro": _row(1, 32, 64, 2, 1, 16, rope_theta=1e4),
-        "mini": _row(3, 64, 128, 4, 2, 16, rope_theta=1e4),
-        "tiny": _row(4, 96, 192, 4, 2, 24, rope_theta=1e4),
-        "small": _row(6, 192, 512, 6, 2, 32, rope_theta=1e4),
+        "micro": _row(1, 32, 64, 2, 1, 16),
+        "mini": _row(3, 64, 128, 4, 2, 16),
+        "tiny": _row(4, 96, 192, 4, 2, 24),
+        "small": _row(6, 192, 512, 6, 2, 32),
         "qwen3_0_6b": _row(28, 1024, 3072, 16, 8, 128),
         "qwen3_1_7b": _row(28, 2048, 6144, 16, 8, 128),
         "qwen3_4b": _row(36, 2560, 9728, 32, 8, 128),

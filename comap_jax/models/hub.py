@@ -49,9 +49,7 @@ def read_architecture(folder: Path) -> Architecture:
     config = read_json(path)
     layout = config.get("model_type")
     if layout not in _LAYOUTS:
-        raise UserError(
-            f"{path} describes a {layout!r} model. The supported types are {', '.join(_LAYOUTS)}."
-        )
+        raise UserError(f"{path} describes a {layout!r} model. The supported types are {', '.join(_LAYOUTS)}.")
     rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
     scaling = rope.get("rope_type", rope.get("type", "default"))
     unsupported = {

@@ -25,9 +25,7 @@ _IN_A_LAYER = {
 }
 
 
-def load_pretrained(
-    name_or_folder: str | os.PathLike[str], dtype: DTypeLike = "float32"
-) -> tuple[Qwen3, Variables]:
+def load_pretrained(name_or_folder: str | os.PathLike[str], dtype: DTypeLike = "float32") -> tuple[Qwen3, Variables]:
     """A Qwen3, Qwen2 or Llama model and its variables, from a hub name or a folder of safetensors."""
     model = Qwen3(hub.read_architecture(hub.locate(name_or_folder)), jnp.dtype(dtype))
     return model, {"params": load_params(name_or_folder, model, dtype)}
@@ -46,15 +44,13 @@ def load_params(
         files = _open_tensors(folder, stack)
 
         def load(path: tuple[Any, ...], expected: jax.ShapeDtypeStruct, sharding: Any = None) -> jax.Array:
-            keys = [entry.key for entry in path]
-            name = _tensor_name(keys)
+            name = _tensor_name([entry.key for entry in path])
             if name not in files:
                 raise UserError(f"The weights in {folder} lack {name}, which its config.json calls for.")
             tensor = files[name].get_tensor(name)
-            tensor = tensor.T if keys[-1] == "kernel" else tensor
             if tensor.shape != expected.shape:
                 raise UserError(f"The shape of {name} in {folder} does not match its config.json.")
-            return jax.device_put(tensor.astype(jnp.dtype(dtype), order="C"), sharding)
+            return jax.device_put(tensor.astype(jnp.dtype(dtype)), sharding)
 
         return jax.tree.map_with_path(load, shapes, *([shardings(shapes)] if shardings else []))
 
@@ -71,9 +67,7 @@ def _open_tensors(folder: Path, stack: contextlib.ExitStack) -> dict[str, Any]:
     """Each tensor's name, and the open file that holds it."""
     index = folder / "model.safetensors.index.json"
     single = (folder / "model.safetensors").exists() or not index.exists()
-    names = (
-        ["model.safetensors"] if single else sorted(set(hub.read_json(index).get("weight_map", {}).values()))
-    )
+    names = ["model.safetensors"] if single else sorted(set(hub.read_json(index).get("weight_map", {}).values()))
     files = {}
     for name in names:
         try:

@@ -19,17 +19,30 @@ Variables = dict[str, Any]
 Hidden = Float[Array, "*batch width"]
 
 
+def _linear(x: Float[Array, "*batch inputs"], weight: Float[Array, "outputs inputs"], dtype: DTypeLike) -> Array:
+    rows, weight = x.reshape(-1, x.shape[-1]), weight.astype(x.dtype)
+    if jax.default_backend() == "cpu" and len(rows) <= 32 and weight.size > 2**16:
+        # XLA's CPU product repacks its right operand on every call. When decoding, that would be all the weights.
+        keep = jax.lax.optimization_barrier
+        y = keep(jnp.matmul(weight, keep(rows.T), preferred_element_type=dtype)).T
+    else:
+        y = jnp.matmul(rows, weight.T, preferred_element_type=dtype)
+    return y.reshape(*x.shape[:-1], -1)
+
+
 class Projection(nn.Module):
     """A linear map, plus its low-rank adapter if there is one."""
 
     features: int
     lora: Lora | None
     bias: bool = False
+    initial_variance: float = 1.0
 
     @nn.compact
     def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch features"]:
-        kernel = self.param("kernel", nn.initializers.lecun_normal(), (x.shape[-1], self.features))
-        y = x @ kernel.astype(x.dtype)
+        initial_kernel = nn.initializers.variance_scaling(self.initial_variance, "fan_in", "normal", -1, -2)
+        kernel = self.param("kernel", initial_kernel, (self.features, x.shape[-1]))
+        y = _linear(x, kernel, x.dtype)
         if self.bias:
             y += self.param("bias", nn.initializers.zeros, (self.features,)).astype(x.dtype)
         if self.lora is None:
@@ -37,14 +50,13 @@ class Projection(nn.Module):
         rank, bound = self.lora.rank, x.shape[-1] ** -0.5
 
         def initial_a() -> Array:
-            return jax.random.uniform(
-                self.make_rng("params"), (x.shape[-1], rank), minval=-bound, maxval=bound
-            )
+            return jax.random.uniform(self.make_rng("params"), (x.shape[-1], rank), minval=-bound, maxval=bound)
 
         a = self.variable("lora", "a", initial_a).value
         b = self.variable("lora", "b", jnp.zeros, (rank, self.features)).value
         x = nn.Dropout(self.lora.dropout, deterministic=not self.has_rng("dropout"))(x)
-        return y + (x @ a.astype(x.dtype) * (self.lora.alpha / rank)) @ b.astype(x.dtype)
+        low = x.reshape(-1, x.shape[-1]) @ a.astype(x.dtype) * (self.lora.alpha / rank)
+        return y + (low @ b.astype(x.dtype)).reshape(y.shape)
 
 
 def _rotation(positions: Int[Array, "batch length"], shape: Architecture) -> tuple[Array, Array]:
@@ -77,6 +89,10 @@ class Layer(nn.Module):
         def project(name: str, y: Array, features: int, bias: bool = False) -> Array:
             return Projection(features, self.lora, bias, name=name)(y)
 
+        def write_back(name: str, y: Array) -> Array:
+            # Small at first, so that a token stays legible to later layers. From scratch, that speeds learning.
+            return Projection(shape.width, self.lora, initial_variance=0.1, name=name)(y)
+
         def heads(name: str, y: Array, count: int) -> Array:
             return project(name, y, count * shape.head_dim, shape.qkv_bias).reshape(batch, length, count, -1)
 
@@ -91,11 +107,11 @@ class Layer(nn.Module):
         q, k = _rotate(q, rotation) * shape.head_dim**-0.5, _rotate(k, rotation)
         y, cache = attention(by_kv_head(q), by_kv_head(k), by_kv_head(v), cache)
         y = y.reshape(batch, shape.kv_heads, length, -1).swapaxes(1, 2).reshape(batch, length, -1)
-        x += project("o", y, shape.width)
+        x += write_back("o", y)
 
         y = norm("mlp_norm", x)
         y = nn.silu(project("gate", y, shape.mlp_width)) * project("up", y, shape.mlp_width)
-        return x + project("down", y, shape.width), cache
+        return x + write_back("down", y), cache
 
 
 class Qwen3(nn.Module):
@@ -109,12 +125,13 @@ class Qwen3(nn.Module):
 
     def setup(self) -> None:
         shape = self.shape
-        table = (nn.initializers.normal(shape.width**-0.5), (shape.vocabulary, shape.width))
+        table = (nn.initializers.normal(1.0), (shape.vocabulary, shape.width))
         self.embedding = self.param("embedding", *table)
         self.unembedding = self.embedding if shape.tied_embeddings else self.param("unembedding", *table)
         layer = nn.remat(Layer) if self.rematerialise else Layer
         self.layers = [layer(shape, self.lora) for _ in range(shape.layers)]
-        self.final_norm = nn.RMSNorm(shape.norm_epsilon, dtype=self.dtype)
+        initial_scale = nn.initializers.constant(shape.width**-0.5)
+        self.final_norm = nn.RMSNorm(shape.norm_epsilon, dtype=self.dtype, scale_init=initial_scale)
 
     def __call__(
         self, tokens: Int[Array, "batch length"], attention: Attention, caches: Sequence[Any] | None = None
@@ -141,9 +158,7 @@ def unembedding(variables: Variables) -> Float[Array, "vocabulary width"]:
 def token_logits(
     hidden: Hidden, table: Float[Array, "vocabulary width"], token_count: int | None
 ) -> Float[Array, "*batch vocabulary"]:
-    logits = jnp.einsum(
-        "...d,vd->...v", hidden, table.astype(hidden.dtype), preferred_element_type=jnp.float32
-    )
+    logits = _linear(hidden, table, jnp.float32)
     if token_count is None or token_count >= len(table):
         return logits
     return jnp.where(jnp.arange(len(table)) < token_count, logits, -1e30)

@@ -63,9 +63,7 @@ class Tokenizer:
     def _cut_template(self) -> Template:
         system, first_user, assistant, user, generation = self._cut("system", "user", "assistant", "user")
         if not user:
-            raise UserError(
-                f"The chat template of {self.wrapped.name_or_path} does not mark where turns end."
-            )
+            raise UserError(f"The chat template of {self.wrapped.name_or_path} does not mark where turns end.")
         return Template(system, first_user, self._cut("user")[0], assistant, generation, user)
 
     def _cut(self, *roles: str) -> list[Tokens]:

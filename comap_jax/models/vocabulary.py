@@ -33,17 +33,13 @@ def train_tokenizer(texts: Sequence[str], size: int = 2048) -> Tokenizer:
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     frequent = (to_bytes.pre_tokenize_str(piece)[0][0] for piece, _ in (words | phrases).most_common())
     vocabulary = list(dict.fromkeys([*sorted(to_bytes.alphabet()), *frequent]))[: size - 1]
-    backend = tokenizers.Tokenizer(
-        models.BPE({piece: i for i, piece in enumerate(vocabulary)}, [], ignore_merges=True)
-    )
+    backend = tokenizers.Tokenizer(models.BPE({piece: i for i, piece in enumerate(vocabulary)}, [], ignore_merges=True))
     backend.pre_tokenizer = pre_tokenizers.Sequence(
         [pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated"), to_bytes]
     )
     backend.decoder = decoders.ByteLevel()
     return Tokenizer(
-        transformers.PreTrainedTokenizerFast(
-            tokenizer_object=backend, eos_token=_END, chat_template=_CHAT_TEMPLATE
-        )
+        transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=_END, chat_template=_CHAT_TEMPLATE)
     )
 
 

@@ -36,9 +36,7 @@ def advantages(episodes: Sequence[Episode], credit: Credit) -> list[list[float]]
         if episode.temperature == 0 or any(step.saw_outcome or step.overruled for step in episode.steps):
             continue
         backwards = (step.reward for step in reversed(episode.steps))
-        returns = list(
-            itertools.accumulate(backwards, lambda later, reward: reward + credit.discount * later)
-        )[::-1]
+        returns = list(itertools.accumulate(backwards, lambda later, reward: reward + credit.discount * later))[::-1]
         whole[episode.task, episode.group].append((returns[0] if returns else 0.0, i))
         states = (episode.opening, *(step.observation for step in episode.steps))
         for t, (state, value) in enumerate(zip(states, returns, strict=False)):
@@ -66,6 +64,4 @@ def decisions(
     passes = not (credit.use_rewards and credit.success_filter) or episode.success
     for (history, step), advantage in zip(prompts.replay(episode), step_advantages, strict=True):
         trusted = passes or bool(step.expert)
-        yield Decision(
-            history, step, episode.temperature, advantage, len(episode.steps), trusted, rng.random()
-        )
+        yield Decision(history, step, episode.temperature, advantage, len(episode.steps), trusted, rng.random())

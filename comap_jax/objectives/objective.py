@@ -50,12 +50,7 @@ class Objective:
     @property
     def teachers(self) -> list[tuple[str, Distillation]]:
         """Each term that has a teacher, after the set of weights that the teacher follows."""
-        return [
-            (learner, t)
-            for learner, terms in self.learners.items()
-            for t in terms
-            if isinstance(t, Distillation)
-        ]
+        return [(learner, t) for learner, terms in self.learners.items() for t in terms if isinstance(t, Distillation)]
 
     @property
     def layout(self) -> Layout:
@@ -66,10 +61,7 @@ class Objective:
 
     def examples(self, decision: Decision) -> Examples:
         return [
-            (t.name, example)
-            for terms in self.learners.values()
-            for t in terms
-            for example in t.examples(decision)
+            (t.name, example) for terms in self.learners.values() for t in terms for example in t.examples(decision)
         ]
 
 
@@ -93,9 +85,7 @@ def summed_losses(
         count = jnp.count_nonzero(targets.weight, axis=1).max()
         teacher = student
         if term.name in rows.teachers:
-            read = functools.partial(
-                _read, model, backbone | teachers[term.name], rows.teachers[term.name], {}
-            )
+            read = functools.partial(_read, model, backbone | teachers[term.name], rows.teachers[term.name], {})
             teacher = {
                 "hidden": jax.lax.cond(count > 0, read, lambda: jnp.zeros_like(hidden)),
                 **_table(teachers[term.name]),
@@ -106,9 +96,7 @@ def summed_losses(
     return losses
 
 
-def _read(
-    model: qwen3.Qwen3, variables: qwen3.Variables, trees: Trees, rngs: dict[str, Array]
-) -> qwen3.Hidden:
+def _read(model: qwen3.Qwen3, variables: qwen3.Variables, trees: Trees, rngs: dict[str, Array]) -> qwen3.Hidden:
     return model.apply(variables, trees.tokens, TreeAttention(trees.positions, trees.ends), rngs=rngs)[0]
 
 
@@ -119,9 +107,7 @@ def _table(variables: qwen3.Variables) -> dict[str, Array]:
 
 def _chunk_loss(term: Term, token_count: int | None, student: Any, constants: Any, index: Array) -> Array:
     teacher, frozen, all_targets = constants
-    targets: Targets = jax.tree.map(
-        lambda x: jax.lax.dynamic_slice_in_dim(x, index * CHUNK, CHUNK, 1), all_targets
-    )
+    targets: Targets = jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, index * CHUNK, CHUNK, 1), all_targets)
 
     def at(reader: Any, sources: Any) -> tuple[Array, Array]:
         hidden = jnp.take_along_axis(reader["hidden"], sources[..., None], axis=1, mode="clip")

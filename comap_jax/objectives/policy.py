@@ -44,9 +44,7 @@ class RefinedAction(Term):
             and decision.trusted
             and not (self.revisions_only and step.revise_label == 0)
         ):
-            yield Example(
-                decision.history.refining(step.draft, _gated_future(step), step.reflection), step.target.ids
-            )
+            yield Example(decision.history.refining(step.draft, _gated_future(step), step.reflection), step.target.ids)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,9 +95,7 @@ class PolicyGradient(Term):
         # Failures are long. Weighted by its tokens, a group would push down even the actions that all of it took.
         weight = 1 / decision.episode_length
         for prompt, sample in samples:
-            yield Example(
-                prompt, sample.ids, decision.advantage, sample.log_probs, decision.temperature, weight
-            )
+            yield Example(prompt, sample.ids, decision.advantage, sample.log_probs, decision.temperature, weight)
 
     def loss(self, scores: Scores) -> formulas.Losses:
         targets = scores.targets

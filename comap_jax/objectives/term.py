@@ -73,9 +73,7 @@ class Distillation(Term):
 
     def __post_init__(self) -> None:
         if self.divergence not in formulas.DIVERGENCES:
-            raise UserError(
-                f"Unknown divergence {self.divergence!r}. Choose from: {', '.join(formulas.DIVERGENCES)}."
-            )
+            raise UserError(f"Unknown divergence {self.divergence!r}. Choose from: {', '.join(formulas.DIVERGENCES)}.")
         if not 0 <= self.decay <= 1:
             raise UserError(f"{type(self).__name__}.decay must lie between 0 and 1.")
 

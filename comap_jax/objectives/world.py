@@ -35,9 +35,7 @@ class HintedNextState(Term):
     def examples(self, decision: Decision) -> Iterator[Example]:
         step = decision.step
         if not step.repeated and decision.chance < self.share:
-            yield Example(
-                decision.history.predicting(step.action, hint=step.observation), _real_next_state(decision)
-            )
+            yield Example(decision.history.predicting(step.action, hint=step.observation), _real_next_state(decision))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,9 +49,5 @@ class SelfDistillation(Distillation):
     def examples(self, decision: Decision) -> Iterator[Example]:
         history, step = decision.history, decision.step
         if step.action_prediction and not step.repeated:
-            teacher_prompt = history.predicting(
-                step.action, hint=step.observation if self.privileged else None
-            )
-            yield Example(
-                history.predicting(step.action), step.action_prediction.ids, teacher_prompt=teacher_prompt
-            )
+            teacher_prompt = history.predicting(step.action, hint=step.observation if self.privileged else None)
+            yield Example(history.predicting(step.action), step.action_prediction.ids, teacher_prompt=teacher_prompt)

@@ -84,9 +84,7 @@ class Coach:
         if not step.prediction:
             return step
         agreement = delta_f1(transcript.language, transcript.known, step.prediction.text, outcome.text)
-        return dataclasses.replace(
-            step, agreement=agreement, state_gated=agreement < self.brief.settings.tau_wm
-        )
+        return dataclasses.replace(step, agreement=agreement, state_gated=agreement < self.brief.settings.tau_wm)
 
     def _compare_outcomes(self, step: Step, of_draft: Observation, of_refined: Observation | None) -> Step:
         """Revise if the refined action fares better or, when it does no different, if the draft is futile."""

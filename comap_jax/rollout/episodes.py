@@ -38,9 +38,7 @@ class Player:
 
         while not seen.done and len(transcript.steps) < self.max_steps:
             history = transcript.history
-            policy = Policy(
-                functools.partial(seat.generate, POLICY), self.decoding, f"{seed}/{len(transcript.steps)}"
-            )
+            policy = Policy(functools.partial(seat.generate, POLICY), self.decoding, f"{seed}/{len(transcript.steps)}")
             turn = Turn(history, policy, world_model, self.language)
             if coach:
                 turn = dataclasses.replace(
@@ -67,7 +65,7 @@ def transcribe(demonstration: moves.Demonstration, prompts: Prompts, language: L
     transcript = Transcript(prompts, language, demonstration.task, demonstration.opening)
     for expert, action, text, reward in demonstration.turns:
         transcript.record(Step(prompts.action(action), expert=prompts.action(expert)), text, reward)
-    return transcript.episode(demonstration.success, expert_queries=len(demonstration.turns))
+    return transcript.episode(demonstration.success, expert_queries=demonstration.expert_queries)
 
 
 async def predict_again(seat: Seat, episode: Episode, prompts: Prompts) -> Episode:

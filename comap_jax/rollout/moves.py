@@ -53,33 +53,28 @@ class Demonstration:
     #: The expert's action, the action played, and the reply's text and reward.
     turns: list[tuple[str, str, str, float]]
     success: bool
+    expert_queries: int
 
 
 def demonstrate(env: Environment, task: str, max_steps: int, mistake_rate: float, seed: str) -> Demonstration:
     """The expert plays, but slips at `mistake_rate`: a world model must meet failures, and a policy recoveries."""
-    rng, first, turns = random.Random(seed), reset(env, task), []
-    seen, met = first, []
+    plan = [turn[0] for turn in demonstrate(env, task, max_steps, 0.0, seed).turns] if mistake_rate else []
+    rng, first, turns = random.Random(seed), reset(env, task), list[tuple[str, str, str, float]]()
+    seen = first
     while not seen.done and len(turns) < max_steps:
         action = expert = env.expert()
-        met.append(expert)
         if rng.random() < mistake_rate:
-            action = _mistake(rng, expert, seen, met, first.text)
+            action = _slip(rng, expert, seen.admissible, plan, [turn[1] for turn in turns[-1:]])
         seen = env.step(action)
         turns.append((expert, action, seen.text, seen.reward))
-    return Demonstration(task, first.text, turns, seen.success)
+    return Demonstration(task, first.text, turns, seen.success, len(plan) + len(turns))
 
 
-def _mistake(rng: random.Random, expert: str, seen: Observation, met: Sequence[str], opening: str) -> str:
-    """A learner's kind of slip: another legal action, an earlier one again, or one word wrong."""
-    kind = rng.randrange(3)
-    if kind == 0 and seen.admissible:
-        return rng.choice(seen.admissible)
-    if kind == 1 and len(met) > 1:
-        return rng.choice(met[:-1])
-    words = expert.split() or [""]
-    index = rng.randrange(len(words))
+def _slip(rng: random.Random, expert: str, legal: Sequence[str], plan: Sequence[str], last: Sequence[str]) -> str:
+    """A learner's kind of mistake: any legal action, a right one at the wrong time, the last again, or a wrong word."""
+    words = expert.split()
+    index = rng.randrange(len(words) or 1)
     # Words in the same place of other commands are of the same sort, and so make plausible mistakes.
-    others = [other.split() for other in (*seen.admissible, *met)]
-    alike = sorted({other[index] for other in others if index < len(other)} - {words[index]})
-    words[index] = rng.choice(alike or opening.split() or [""])
-    return " ".join(words)
+    alike = sorted({word for other in (*legal, *plan) for word in other.split()[index : index + 1]})
+    misworded = [" ".join([*words[:index], word, *words[index + 1 :]]) for word in alike]
+    return rng.choice(rng.choice([kind for kind in (legal, plan, plan, last, misworded) if kind]))

@@ -50,11 +50,12 @@ class Scheduler:
 
     def __init__(self, samplers: Mapping[str, Sampler], pool: Pool, seats: int) -> None:
         self.samplers, self._pool, self._seats = samplers, pool, seats
-        #: Seconds spent sampling and waiting on environments, and the number of restarted jobs.
+        #: Seconds spent in all, sampling and waiting on environments, and the number of restarted jobs.
         self.usage: collections.defaultdict[str, float] = collections.defaultdict(float)
 
     def run(self, jobs: Sequence[Job[T]], on_finish: Callable[[], None] = lambda: None) -> list[T]:
         """Every job's result, in the order of `jobs`."""
+        started = time.perf_counter()
         unstarted = iter(range(len(jobs)))
         running: dict[int, _Running] = {}
         results: dict[int, T] = {}
@@ -104,4 +105,5 @@ class Scheduler:
                 ready += zip((call.slot for call in in_flight), self._pool.results(), strict=True)
                 in_flight = []
                 self.usage["environment_seconds"] += time.perf_counter() - began
+        self.usage["seconds"] += time.perf_counter() - started
         return [results[index] for index in range(len(jobs))]

@@ -26,9 +26,7 @@ class Transcript:
     def record(self, step: Step, text: str, reward: float) -> None:
         attempt = (self.known, self.language.canonical(step.action.text))
         observation = self.history.prompts.observation(text)
-        step = dataclasses.replace(
-            step, observation=observation, reward=float(reward), repeated=attempt in self._tried
-        )
+        step = dataclasses.replace(step, observation=observation, reward=float(reward), repeated=attempt in self._tried)
         self.steps.append(step)
         self.history = self.history.after(step)
         self.known = self.language.facts(self.known, text)

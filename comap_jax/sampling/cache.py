@@ -5,17 +5,19 @@ from flax import struct
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from comap_jax.models.attention import Keys, Mask, Queries, attend_to_blocks
+from comap_jax.models.attention import Keys, Mask, Queries, Transposed, attend_to_blocks
 from comap_jax.models.config import Architecture
 
 BLOCK = 64
-Store = Float[Array, "slots blocks kv_heads BLOCK head_dim"]
-LayerCache = tuple[Store, Store]
+LayerCache = tuple[
+    Float[Array, "slots blocks kv_heads head_dim BLOCK"], Float[Array, "slots blocks kv_heads BLOCK head_dim"]
+]
 
 
 def empty_cache(shape: Architecture, slots: int, length: int, dtype: DTypeLike) -> list[LayerCache]:
-    size = (slots, -(-length // BLOCK), shape.kv_heads, BLOCK, shape.head_dim)
-    return [(jnp.zeros(size, dtype), jnp.zeros(size, dtype)) for _ in range(shape.layers)]
+    outer = (slots, -(-length // BLOCK), shape.kv_heads)
+    keys, values = (*outer, shape.head_dim, BLOCK), (*outer, BLOCK, shape.head_dim)
+    return [(jnp.zeros(keys, dtype), jnp.zeros(values, dtype)) for _ in range(shape.layers)]
 
 
 @struct.dataclass
@@ -29,15 +31,13 @@ class CachedAttention:
     slots: Int[Array, " lanes"]
     positions: Int[Array, "lanes length"]
 
-    def __call__(
-        self, queries: Queries, keys: Keys, values: Keys, cache: LayerCache
-    ) -> tuple[Queries, LayerCache]:
+    def __call__(self, queries: Queries, keys: Keys, values: Keys, cache: LayerCache) -> tuple[Queries, LayerCache]:
         blocks = jnp.where(self.positions < 0, cache[0].shape[1], self.positions // BLOCK)
-        where = (self.slots[:, None], blocks, slice(None), self.positions % BLOCK)
-        all_keys = cache[0].at[where].set(keys.swapaxes(1, 2), mode="drop")
-        all_values = cache[1].at[where].set(values.swapaxes(1, 2), mode="drop")
+        slots, offsets = self.slots[:, None], self.positions % BLOCK
+        all_keys = cache[0].at[slots, blocks, :, :, offsets].set(keys.swapaxes(1, 2), mode="drop")
+        all_values = cache[1].at[slots, blocks, :, offsets].set(values.swapaxes(1, 2), mode="drop")
 
-        def block(index: Array) -> tuple[Keys, Keys, Mask]:
+        def block(index: Array) -> tuple[Transposed, Keys, Mask]:
             visible = index * BLOCK + jnp.arange(BLOCK) <= self.positions[:, :, None]
             return all_keys[self.slots, index], all_values[self.slots, index], visible
 

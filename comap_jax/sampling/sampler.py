@@ -13,6 +13,7 @@ from jaxtyping import Array, Float, Int
 from comap_jax import compilation
 from comap_jax.errors import UserError
 from comap_jax.models import qwen3
+from comap_jax.models.flops import useful_flops
 from comap_jax.models.tokenizer import Tokens
 from comap_jax.sampling.cache import CachedAttention, LayerCache, empty_cache
 from comap_jax.sampling.choice import choose
@@ -85,13 +86,19 @@ class Sampler:
         self._cached: list[list[int]] = [[] for _ in range(batching.slots)]
         self._reading: dict[int, _Job] = {}
         self._writing: dict[int, _Job] = {}
-        self.tokens_read = self.tokens_written = 0
+        self.model = model
+        self.tokens_read = self.tokens_written = self._keys_seen = 0
+
+    @property
+    def flops(self) -> float:
+        """The useful arithmetic done so far."""
+        return useful_flops(
+            self.model.shape, self.tokens_read + self.tokens_written, self._keys_seen, self.tokens_written
+        )
 
     def submit(self, request: Request) -> None:
         if not request.prompt or len(request.prompt) + request.max_tokens > self._length:
-            raise ValueError(
-                f"{len(request.prompt)} + {request.max_tokens} tokens do not fit in {self._length}"
-            )
+            raise ValueError(f"{len(request.prompt)} + {request.max_tokens} tokens do not fit in {self._length}")
         # The prompt's last token goes through `decode`, which alone computes logits.
         cached, wanted = self._cached[request.slot], request.prompt[:-1]
         del cached[_common_prefix(cached, wanted) :]
@@ -120,9 +127,7 @@ class Sampler:
 
     def _read(self) -> None:
         size, length = self._batching.prefill_lanes, self._batching.prefill_length
-        pieces = list(
-            itertools.islice(((slot, at) for slot in self._reading for at in self._unread(slot)), size)
-        )
+        pieces = list(itertools.islice(((slot, at) for slot in self._reading for at in self._unread(slot)), size))
         slots, tokens = np.zeros(size, np.int32), np.zeros((size, length), np.int32)
         positions = np.full((size, length), -1, np.int32)
         for lane, (slot, start) in enumerate(pieces):
@@ -134,7 +139,8 @@ class Sampler:
             self.tokens_read += len(piece)
             if not self._unread(slot):
                 self._writing[slot] = self._reading.pop(slot)
-        self._cache = self._prefill(self._variables, self._cache, tokens, CachedAttention(slots, positions))
+        self._keys_seen += int((positions + 1).sum())
+        self._cache = self._prefill(self._variables, self._cache, slots, positions, tokens)
 
     def _write(self) -> list[tuple[int, Completion]]:
         jobs = list(itertools.islice(self._writing.items(), self._lanes))
@@ -147,11 +153,10 @@ class Sampler:
             self._cached[slot].append(token)
         self._cache, *outputs = self._decode(self._variables, self._cache, places, settings)
         self.tokens_written += len(jobs)
+        self._keys_seen += int((places[:, 1] + 1).sum())
 
         finished = []
-        for (slot, job), token, log_prob, p in zip(
-            jobs, *(np.asarray(x).tolist() for x in outputs), strict=False
-        ):
+        for (slot, job), token, log_prob, p in zip(jobs, *(np.asarray(x).tolist() for x in outputs), strict=False):
             job.p = job.p if job.tokens else p
             job.tokens.append(token)
             job.log_probs.append(log_prob)
@@ -181,10 +186,11 @@ def _prefill(
     model: qwen3.Qwen3,
     variables: qwen3.Variables,
     cache: list[LayerCache],
+    slots: Int[Array, " lanes"],
+    positions: Int[Array, "lanes length"],
     tokens: Int[Array, "lanes length"],
-    attention: CachedAttention,
 ) -> list[LayerCache]:
-    return model.apply(variables, tokens, attention, cache)[1]
+    return model.bind(variables)(tokens, CachedAttention(slots, positions), cache)[1]
 
 
 def _decode(
@@ -194,9 +200,7 @@ def _decode(
     places: Int[Array, "lanes slot_position_token"],
     settings: Float[Array, "lanes temperature_top_p_uniform"],
 ) -> tuple[list[LayerCache], Array, Array, Array]:
-    hidden, cache = model.apply(
-        variables, places[:, 2:], CachedAttention(places[:, 0], places[:, 1:2]), cache
-    )
+    hidden, cache = model.bind(variables)(places[:, 2:], CachedAttention(places[:, 0], places[:, 1:2]), cache)
     logits = qwen3.token_logits(hidden[:, 0], qwen3.unembedding(variables), model.token_count)
     p = jax.nn.sigmoid(qwen3.revise_logit(hidden[:, 0], variables["head"]))
     return cache, *choose(logits, *settings.T), p

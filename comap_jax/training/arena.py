@@ -28,9 +28,7 @@ DEV = "dev"
 class Arena(contextlib.AbstractContextManager["Arena"]):
     """`make_env` overrides the experiment's environment."""
 
-    def __init__(
-        self, experiment: Experiment, make_env: Callable[[], envs.Environment] | None = None
-    ) -> None:
+    def __init__(self, experiment: Experiment, make_env: Callable[[], envs.Environment] | None = None) -> None:
         self.experiment, settings = experiment, experiment.env
         make_env = make_env or functools.partial(envs.make, settings.name, **settings.options)
         #: Lists tasks and describes the game. It is never played.
@@ -59,9 +57,9 @@ class Arena(contextlib.AbstractContextManager["Arena"]):
     def data_revision(self) -> str:
         """A digest of the ids of the tasks that a run uses, and of the game's instructions."""
         splits = (self.experiment.env.train_split, DEV, self.experiment.env.test_split)
-        return hashlib.sha256(
-            repr([*map(self.tasks, splits), self.env.language.instructions]).encode()
-        ).hexdigest()[:16]
+        return hashlib.sha256(repr([*map(self.tasks, splits), self.env.language.instructions]).encode()).hexdigest()[
+            :16
+        ]
 
     def scheduler(self, backbone: Backbone | None = None, weights: Weights | None = None) -> Scheduler:
         """A scheduler with empty caches, that samples from `weights`, or only steps environments."""
@@ -71,17 +69,13 @@ class Arena(contextlib.AbstractContextManager["Arena"]):
             frozen, length = sharding.place(backbone.frozen, mesh), self.experiment.prompting.context_length
             for role in ROLES:
                 variables = frozen | sharding.place(weights_of(role, weights), mesh)
-                samplers[role] = Sampler(
-                    backbone.model, variables, batching, length, sharding.cache_sharding(mesh)
-                )
+                samplers[role] = Sampler(backbone.model, variables, batching, length, sharding.cache_sharding(mesh))
         return Scheduler(samplers, self._pool, batching.slots)
 
     def demonstration(self, task: str, seed: str, mistake_rate: float) -> Job[moves.Demonstration]:
         if not self.env.has_expert:
             raise UserError(f"The environment {self.experiment.env.name} has no expert to demonstrate it.")
-        return lambda seat: seat.call(
-            moves.demonstrate, task, self.experiment.env.max_steps, mistake_rate, seed
-        )
+        return lambda seat: seat.call(moves.demonstrate, task, self.experiment.env.max_steps, mistake_rate, seed)
 
     def player(self, prompts: Prompts) -> Player:
         """A player on evaluation's terms: it has no coach, so it can only reset and step."""

@@ -19,21 +19,14 @@ from comap_jax.training.workdir import Workdir
 
 
 def assess(
-    arena: Arena,
-    trained: tuple[Workdir, int] | None,
-    split: str,
-    limit: int | None,
-    shots: int,
-    console: Console,
+    arena: Arena, trained: tuple[Workdir, int] | None, split: str, limit: int | None, shots: int, console: Console
 ) -> tuple[dict[str, Any], list[Episode]]:
     """The scores, and the episodes. `shots` demonstrations of training tasks go into both system prompts."""
     experiment, language, mesh = arena.experiment, arena.env.language, arena.experiment.mesh.build()
     tasks = arena.tasks(split)[:limit]
     tokenizer = lexicon.saved_tokenizer(trained[0].tokenizer) if trained else check_model(experiment.model)
     if tokenizer is None:
-        raise UserError(
-            "There is no model to evaluate. Give --workdir for a run, or --model for a pretrained one."
-        )
+        raise UserError("There is no model to evaluate. Give --workdir for a run, or --model for a pretrained one.")
 
     prompting = experiment.prompting
     if shots:
@@ -42,9 +35,7 @@ def assess(
             raise UserError(
                 f"Only {len(others)} training tasks are left to show as examples. Lower --shots or --tasks."
             )
-        examples = arena.scheduler().run(
-            [arena.demonstration(task, task, mistake_rate=0.0) for task in others]
-        )
+        examples = arena.scheduler().run([arena.demonstration(task, task, mistake_rate=0.0) for task in others])
         prompting = _with_examples(prompting, examples, language)
     prompts = Prompts(prompting, tokenizer, language.instructions)
 
@@ -61,8 +52,7 @@ def assess(
 
 def _with_examples(prompting: Prompting, examples: Sequence[Demonstration], language: Language) -> Prompting:
     games = (
-        language.opening(example.opening)
-        + "".join(f"\n> {action}\n{reply}" for _, action, reply, _ in example.turns)
+        language.opening(example.opening) + "".join(f"\n> {action}\n{reply}" for _, action, reply, _ in example.turns)
         for example in examples
     )
     text = "".join(f"An example of another game:\n{game}\n\n" for game in games)

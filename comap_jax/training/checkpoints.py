@@ -36,14 +36,10 @@ class Checkpoints:
         earlier = self._numbered(f"{stage}_step_")
         # The next stage starts a fresh optimiser, so a finished one's is of no use.
         items = state.weights | {"teachers": state.teachers, "optimizer": state.optimizer if step else {}}
-        arguments = {
-            name: ocp.args.StandardSave(item) for name, item in items.items() if jax.tree.leaves(item)
-        }
+        arguments = {name: ocp.args.StandardSave(item) for name, item in items.items() if jax.tree.leaves(item)}
         self.folder.mkdir(parents=True, exist_ok=True)
         with _checkpointer() as checkpointer:
-            checkpointer.save(
-                self.folder / _name(stage, step), args=ocp.args.Composite(**arguments), force=True
-            )
+            checkpointer.save(self.folder / _name(stage, step), args=ocp.args.Composite(**arguments), force=True)
         for old in earlier:
             (self.folder / _name(stage, old)).rmtree()
 
@@ -52,26 +48,20 @@ class Checkpoints:
         roles = [role for role in ROLES if (self.folder / stage / role).exists()]
         return self._restore(stage, dict.fromkeys(roles, shapes), mesh)
 
-    def teachers(
-        self, stage: str, shapes: dict[str, Variables], mesh: jax.sharding.Mesh
-    ) -> dict[str, Variables]:
+    def teachers(self, stage: str, shapes: dict[str, Variables], mesh: jax.sharding.Mesh) -> dict[str, Variables]:
         return self._restore(stage, {"teachers": shapes}, mesh)["teachers"]
 
     def state(self, stage: str, step: int, shapes: TrainState, mesh: jax.sharding.Mesh) -> TrainState:
         wanted = shapes.weights | {"teachers": shapes.teachers, "optimizer": shapes.optimizer}
         items = self._restore(_name(stage, step), wanted, mesh)
-        return TrainState(
-            {role: items[role] for role in shapes.weights}, items["teachers"], items["optimizer"]
-        )
+        return TrainState({role: items[role] for role in shapes.weights}, items["teachers"], items["optimizer"])
 
     def _restore(self, name: str, shapes: dict[str, Any], mesh: jax.sharding.Mesh) -> dict[str, Any]:
         targets = jax.tree.map(
             lambda shape, where: jax.ShapeDtypeStruct(shape.shape, shape.dtype, sharding=where),
             *(shapes, sharding.weight_shardings(shapes, mesh)),
         )
-        arguments = {
-            key: ocp.args.StandardRestore(item) for key, item in targets.items() if jax.tree.leaves(item)
-        }
+        arguments = {key: ocp.args.StandardRestore(item) for key, item in targets.items() if jax.tree.leaves(item)}
         try:
             with _checkpointer() as checkpointer:
                 restored = checkpointer.restore(self.folder / name, args=ocp.args.Composite(**arguments))

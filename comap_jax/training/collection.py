@@ -13,6 +13,7 @@ from comap_jax.rollout.coach import Brief
 from comap_jax.rollout.episodes import transcribe
 from comap_jax.rollout.scheduler import Job, Scheduler, Seat
 from comap_jax.training.arena import Arena
+from comap_jax.training.speed import sampling_speed
 from comap_jax.training.stages import Stage, draw_tasks
 
 
@@ -46,7 +47,8 @@ def collect(
         ]
         scheduler = new_scheduler()
         episodes = scheduler.run(jobs, advance)
-        report(index, _describe(episodes, prompts) | scheduler.usage)
+        decisions = sum(len(episode.steps) for episode in episodes)
+        report(index, _describe(episodes, prompts) | sampling_speed(scheduler, decisions))
         store.write(path, episodes)
     store.finish(stage.name, len(shards))
 
@@ -62,9 +64,7 @@ def _demonstrator(arena: Arena, prompts: Prompts) -> Callable[..., Any]:
 def _learner(stage: Stage, arena: Arena, prompts: Prompts) -> Callable[..., Any]:
     experiment, warming_up = arena.experiment, stage.round == 0
     # Before the warm-up ends, the policy has not learnt to reflect.
-    coaching = (
-        dataclasses.replace(experiment.coaching, exploration=0.0) if warming_up else experiment.coaching
-    )
+    coaching = dataclasses.replace(experiment.coaching, exploration=0.0) if warming_up else experiment.coaching
     brief = Brief(
         coaching,
         snapshots=arena.env.has_snapshots,
@@ -78,10 +78,7 @@ def _learner(stage: Stage, arena: Arena, prompts: Prompts) -> Callable[..., Any]
 def _describe(episodes: list[Episode], prompts: Prompts) -> dict[str, Any]:
     steps = [step for episode in episodes for step in episode.steps]
     return agent_metrics(episodes) | {
-        "decisions": len(steps),
         "expert_queries": sum(episode.expert_queries for episode in episodes),
         "state_gated": sum(step.state_gated for step in steps),
-        "clipped_observations": sum(
-            step.observation.ids[-1] != prompts.tokenizer.end_of_turn for step in steps
-        ),
+        "clipped_observations": sum(step.observation.ids[-1] != prompts.tokenizer.end_of_turn for step in steps),
     }

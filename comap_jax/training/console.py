@@ -23,10 +23,7 @@ class Console:
     @contextlib.contextmanager
     def progress(self, title: str, total: int) -> Iterator[Callable[..., None]]:
         """A bar, or an occasional line in a log file. Yields `advance(amount=1, note=None)`."""
-        columns = (
-            *rich.progress.Progress.get_default_columns(),
-            rich.progress.TextColumn("{task.fields[note]}"),
-        )
+        columns = (*rich.progress.Progress.get_default_columns(), rich.progress.TextColumn("{task.fields[note]}"))
         live = self._console.is_terminal or self._console.is_jupyter
         bar = rich.progress.Progress(
             *columns, console=self._console, transient=True, disable=not live, refresh_per_second=2

@@ -125,6 +125,8 @@ class Run:
     log_steps: int = 20
     #: How often to save within a stage. The end of every stage is saved, and kept.
     checkpoint_seconds: float = 600.0
+    #: A stage, such as "round_1", three of whose train steps are traced into the workdir's tensorboard folder.
+    profile: str | None = None
 
     def __post_init__(self) -> None:
         _at_least(self, seed=0, shard_episodes=1, log_steps=1)
@@ -156,9 +158,7 @@ class Experiment:
 
     @property
     def warmup_objective(self) -> Objective:
-        return Objective(
-            tuple(self.warmup.terms), shared=self.warmup.share_weights or self.model.share_weights
-        )
+        return Objective(tuple(self.warmup.terms), shared=self.warmup.share_weights or self.model.share_weights)
 
     @property
     def round_objective(self) -> Objective:
@@ -173,7 +173,15 @@ class Experiment:
 
 
 _OPERATIONAL = (
-    *("Rounds.count", "Run.log_steps", "Run.checkpoint_seconds", "Model.rematerialise", "Mesh", "Batching"),
+    *(
+        "Rounds.count",
+        "Run.log_steps",
+        "Run.profile",
+        "Run.checkpoint_seconds",
+        "Model.rematerialise",
+        "Mesh",
+        "Batching",
+    ),
     *("Packing.micro_batch_rows", "Env.workers", "Env.timeout", "Env.options.data_dir"),
 )
 

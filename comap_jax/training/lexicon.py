@@ -18,17 +18,10 @@ def learn_tokenizer(arena: Arena) -> Tokenizer:
     experiment, language = arena.experiment, arena.env.language
     tasks = arena.tasks(experiment.env.train_split)[: min(_SAMPLE_EPISODES, experiment.warmup.demonstrations)]
     jobs = [arena.demonstration(task, task, experiment.warmup.mistake_rate) for task in tasks]
-    texts = [
-        text.replace("{instructions}", language.instructions)
-        for text in experiment.prompting.phrases().values()
-    ]
+    texts = [text.replace("{instructions}", language.instructions) for text in experiment.prompting.phrases().values()]
     for demonstration in arena.scheduler().run(jobs):
         texts.append(language.opening(demonstration.opening))
-        texts += (
-            text.strip()
-            for _, action, observation, _ in demonstration.turns
-            for text in (action, observation)
-        )
+        texts += (text.strip() for _, action, observation, _ in demonstration.turns for text in (action, observation))
     return train_tokenizer(texts)
 
 

@@ -4,6 +4,7 @@ import functools
 import itertools
 from typing import Any
 
+from comap_jax import compilation
 from comap_jax.data.prompts import Prompts
 from comap_jax.errors import UserError
 from comap_jax.evaluation.metrics import agent_metrics, world_model_metrics
@@ -19,6 +20,7 @@ from comap_jax.training.collection import collect
 from comap_jax.training.console import Console
 from comap_jax.training.fit import fit
 from comap_jax.training.journal import Journal
+from comap_jax.training.speed import sampling_speed
 from comap_jax.training.stages import IMITATION, Curriculum, Stage, round_name, stages
 from comap_jax.training.step import Trainer, TrainState
 from comap_jax.training.workdir import Workdir
@@ -28,19 +30,17 @@ class Loop:
     """`config` is the experiment's gin text. With `parent`, a round of another run stands in for the warm-up."""
 
     def __init__(
-        self,
-        arena: Arena,
-        workdir: Workdir,
-        config: str,
-        console: Console,
-        parent: tuple[Workdir, int] | None = None,
+        self, arena: Arena, workdir: Workdir, config: str, console: Console, parent: tuple[Workdir, int] | None = None
     ) -> None:
         self.arena, self.workdir, self.console = arena, workdir, console
         self.experiment = experiment = arena.experiment
         self.stages, self.mesh = stages(experiment), experiment.mesh.build()
         self._trainers: dict[Objective, Trainer] = {}
 
+        if experiment.run.profile not in (None, *(stage.name for stage in self.stages)):
+            raise UserError(f"Run.profile must name a stage: {', '.join(stage.name for stage in self.stages)}.")
         workdir.check(experiment)
+        compilation.count()
         pretrained = check_model(experiment.model)
         revisions = {"data": arena.data_revision(), "weights": weights_revision(experiment.model)}
         saved = lexicon.saved_tokenizer(workdir.tokenizer)
@@ -68,9 +68,7 @@ class Loop:
 
     def collect_next(self) -> Stage | None:
         """Collects the episodes that the first untrained stage needs."""
-        stage = next(
-            (stage for stage in self._unfinished() if not self.workdir.checkpoints.has(stage.name)), None
-        )
+        stage = next((stage for stage in self._unfinished() if not self.workdir.checkpoints.has(stage.name)), None)
         if stage:
             self._collect(stage)
         return stage
@@ -93,50 +91,36 @@ class Loop:
         new_scheduler = functools.partial(self.arena.scheduler, self.backbone, weights)
         report = functools.partial(self.journal.record, "collect", stage.name)
         with self.console.progress(f"{stage.name}: collect", stage.tasks * stage.group_size) as advance:
-            collect(
-                stage, self.arena, self.prompts, self.workdir.trajectories, new_scheduler, advance, report
-            )
+            collect(stage, self.arena, self.prompts, self.workdir.trajectories, new_scheduler, advance, report)
 
     def _fit(self, stage: Stage) -> None:
         experiment, workdir = self.experiment, self.workdir
         if stage.objective not in self._trainers:
             optimizer = experiment.optimizer.build()
-            self._trainers[stage.objective] = Trainer(
-                self.backbone.model, stage.objective, optimizer, self.mesh
-            )
+            self._trainers[stage.objective] = Trainer(self.backbone.model, stage.objective, optimizer, self.mesh)
         trainer, seed = self._trainers[stage.objective], f"{experiment.run.seed}/{stage.name}"
         curriculum = Curriculum(stage, workdir.trajectories, self.prompts, experiment.credit, seed)
         with self.console.progress(f"{stage.name}: train", curriculum.total) as advance:
-            state = fit(
-                *(experiment, stage, trainer, self._starting_state(stage, trainer), self.backbone.frozen),
-                *(curriculum, workdir.checkpoints, self.journal, advance),
-            )
+            state, frozen = self._starting_state(stage, trainer), self.backbone.frozen
+            state = fit(experiment, curriculum, trainer, state, frozen, workdir, self.journal, advance)
         workdir.checkpoints.save(stage.name, state)
 
     def _starting_state(self, stage: Stage, trainer: Trainer) -> TrainState:
         if stage.round is None:
             return trainer.start(self.backbone.initial_weights(self.experiment.run.seed), {})
         teachers: dict[str, Variables] = {}
-        if (
-            stage.round > 1
-        ):  # Teachers start as copies of the warmed-up weights, and live through every round.
+        if stage.round > 1:  # Teachers start as copies of the warmed-up weights, and live through every round.
             shapes = {term.name: self.backbone.shapes for _, term in stage.objective.teachers}
             teachers = self.workdir.checkpoints.teachers(self._before(stage), shapes, self.mesh)
         return trainer.start(self._weights(self._before(stage)), teachers)
 
     def _evaluate(self, stage: Stage) -> dict[str, Any]:
         """Plays the development and test tasks. The world model is scored on the same transitions every round."""
-        settings, language, store = (
-            self.experiment.evaluation,
-            self.arena.env.language,
-            self.workdir.trajectories,
-        )
+        settings, language, store = (self.experiment.evaluation, self.arena.env.language, self.workdir.trajectories)
         dev_tasks = self.arena.tasks(DEV)
         tasks = dev_tasks + self.arena.tasks(self.experiment.env.test_split)[: settings.test_tasks]
         first = (
-            itertools.islice(store.episodes(f"test_{round_name(0)}"), settings.fixed_episodes)
-            if stage.round
-            else ()
+            itertools.islice(store.episodes(f"test_{round_name(0)}"), settings.fixed_episodes) if stage.round else ()
         )
         jobs = self.arena.evaluation(self.prompts, tasks)
         jobs += [functools.partial(predict_again, episode=episode, prompts=self.prompts) for episode in first]
@@ -144,11 +128,7 @@ class Loop:
         scheduler = self.arena.scheduler(self.backbone, self._weights(stage.name))
         with self.console.progress(f"{stage.name}: evaluate", len(jobs)) as advance:
             episodes = scheduler.run(jobs, advance)
-        dev, test, fixed = (
-            episodes[: len(dev_tasks)],
-            episodes[len(dev_tasks) : len(tasks)],
-            episodes[len(tasks) :],
-        )
+        dev, test, fixed = (episodes[: len(dev_tasks)], episodes[len(dev_tasks) : len(tasks)], episodes[len(tasks) :])
         store.keep(f"dev_{stage.name}", dev)
         store.keep(f"test_{stage.name}", test)
         result = {
@@ -159,7 +139,8 @@ class Loop:
             "world_model_on_policy": world_model_metrics(test, language),
             "dev": agent_metrics(dev) | {"world_model_on_policy": world_model_metrics(dev, language)},
         }
-        self.journal.record("evaluate", stage.name, 0, result | scheduler.usage)
+        speed = sampling_speed(scheduler, sum(len(episode.steps) for episode in episodes))
+        self.journal.record("evaluate", stage.name, 0, result | speed | {"compilations": compilation.count()})
         return result
 
     def _parent_weights(self, parent: Workdir, number: int) -> Weights:

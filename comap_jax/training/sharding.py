@@ -17,8 +17,8 @@ AXES = ("data", "fsdp", "tensor")
 # The first pattern found in an array's path gives its axes. Anything else is small, and replicated.
 _RULES = {
     r"/(un)?embedding$": ("tensor", "fsdp"),
-    r"/(q|k|v|gate|up)/kernel$": ("fsdp", "tensor"),
-    r"/(o|down)/kernel$": ("tensor", "fsdp"),
+    r"/(q|k|v|gate|up)/kernel$": ("tensor", "fsdp"),
+    r"/(o|down)/kernel$": ("fsdp", "tensor"),
 }
 
 
@@ -39,9 +39,7 @@ class Mesh:
         rest = len(devices) // max(1, math.prod(size for size in sizes if size != -1))
         sizes = tuple(rest if size == -1 else size for size in sizes)
         if min(sizes) < 1 or math.prod(sizes) != len(devices):
-            raise UserError(
-                f"{self} does not fit {len(devices)} device(s). Change it, or set one axis to -1."
-            )
+            raise UserError(f"{self} does not fit {len(devices)} device(s). Change it, or set one axis to -1.")
         return jax.make_mesh(sizes, AXES, (jax.sharding.AxisType.Auto,) * len(AXES), devices=devices)
 
 
@@ -58,8 +56,7 @@ def weight_shardings(tree: Any, mesh: jax.sharding.Mesh) -> Any:
         name = "/" + jax.tree_util.keystr(path, simple=True, separator="/")
         axes = next((axes for pattern, axes in _RULES.items() if re.search(pattern, name)), ())
         fitting = (
-            axis if size % mesh.shape[axis] == 0 else None
-            for axis, size in zip(axes, np.shape(array), strict=False)
+            axis if size % mesh.shape[axis] == 0 else None for axis, size in zip(axes, np.shape(array), strict=False)
         )
         return NamedSharding(mesh, PartitionSpec(*fitting))
 

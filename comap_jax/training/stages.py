@@ -40,9 +40,7 @@ class Stage:
 
 def stages(experiment: Experiment) -> list[Stage]:
     warmup, rounds, objective = experiment.warmup, experiment.rounds, experiment.warmup_objective
-    imitation = Stage(
-        IMITATION, None, objective, warmup.demonstrations, 1, warmup.epochs, warmup.learning_rate
-    )
+    imitation = Stage(IMITATION, None, objective, warmup.demonstrations, 1, warmup.epochs, warmup.learning_rate)
     reflection = Stage(
         *(round_name(0), 0, objective, warmup.reflection_episodes, 1),
         *(warmup.reflection_epochs, warmup.reflection_learning_rate, warmup.replay, (IMITATION,)),
@@ -65,9 +63,7 @@ def spread(tasks: Sequence[str]) -> list[str]:
 def hold_out(tasks: Sequence[str], count: int) -> tuple[list[str], list[str]]:
     """The tasks to train on, and the development split."""
     if count >= len(tasks):
-        raise UserError(
-            f"Evaluation.dev_tasks = {count} leaves none of {len(tasks)} tasks to train on. Lower it."
-        )
+        raise UserError(f"Evaluation.dev_tasks = {count} leaves none of {len(tasks)} tasks to train on. Lower it.")
     ordered = spread(tasks)
     return ordered[count:], ordered[:count]
 
@@ -82,19 +78,14 @@ def draw_tasks(tasks: Sequence[str], count: int, seed: str) -> list[str]:
 class Curriculum:
     """A stage's episodes as examples, a shard in memory at a time, in an order that its seed fixes."""
 
-    def __init__(
-        self, stage: Stage, store: Trajectories, prompts: Prompts, rules: credit.Credit, seed: str
-    ) -> None:
-        self._stage, self._store, self._prompts, self._credit, self._seed = stage, store, prompts, rules, seed
+    def __init__(self, stage: Stage, store: Trajectories, prompts: Prompts, rules: credit.Credit, seed: str) -> None:
+        self.stage, self._store, self._prompts, self._credit, self._seed = stage, store, prompts, rules, seed
         self.total = stage.epochs * (sum(store.splits()[stage.name]) + stage.replay)
         self.episodes = self.decisions = 0
 
     def __iter__(self) -> Iterator[list[Examples]]:
-        stage, rng = self._stage, random.Random(self._seed)
-        shards, replays = (
-            self._store.shards(stage.name),
-            [self._replay(split, rng) for split in stage.replay_from],
-        )
+        stage, rng = self.stage, random.Random(self._seed)
+        shards, replays = (self._store.shards(stage.name), [self._replay(split, rng) for split in stage.replay_from])
         replayed = (next(source) for source in itertools.cycle(replays))
         for _ in range(stage.epochs):
             for index, path in enumerate(rng.sample(shards, len(shards))):
@@ -103,9 +94,7 @@ class Curriculum:
                 # A group stays together, so that its advantages cancel within a batch where its episodes agree.
                 groups = [list(group) for _, group in itertools.groupby(credited, lambda pair: pair[0].group)]
                 share = len(range(index, stage.replay, len(shards)))
-                groups += [
-                    [(episode, [0.0] * len(episode.steps))] for episode in itertools.islice(replayed, share)
-                ]
+                groups += [[(episode, [0.0] * len(episode.steps))] for episode in itertools.islice(replayed, share)]
                 rng.shuffle(groups)
                 for episode, advantages in itertools.chain.from_iterable(groups):
                     self.episodes, self.decisions = self.episodes + 1, self.decisions + len(episode.steps)

@@ -74,13 +74,7 @@ def gradients_of(
 
 
 def _accumulate(
-    model: Qwen3,
-    objective: Objective,
-    learner: str,
-    state: TrainState,
-    backbone: Variables,
-    rows: Rows,
-    key: Array,
+    model: Qwen3, objective: Objective, learner: str, state: TrainState, backbone: Variables, rows: Rows, key: Array
 ) -> tuple[Variables, Metrics]:
     terms, weights = objective.learners[learner], state.weights[learner]
     counts = {name: jnp.sum(targets.weight) for name, targets in rows.targets.items()}
@@ -104,22 +98,14 @@ def _accumulate(
 
 def _passes(rows: Rows) -> Array:
     """How many micro-batches hold anything. The empty ones come last, and are never run."""
-    return (
-        jnp.stack([jnp.any(targets.weight > 0, axis=(1, 2)) for targets in rows.targets.values()])
-        .any(0)
-        .sum()
-    )
+    return jnp.stack([jnp.any(targets.weight > 0, axis=(1, 2)) for targets in rows.targets.values()]).any(0).sum()
 
 
 class Trainer:
     """The train step of one objective, compiled for one mesh."""
 
     def __init__(
-        self,
-        model: Qwen3,
-        objective: Objective,
-        optimizer: optax.GradientTransformation,
-        mesh: jax.sharding.Mesh,
+        self, model: Qwen3, objective: Objective, optimizer: optax.GradientTransformation, mesh: jax.sharding.Mesh
     ) -> None:
         self.model, self.objective, self.optimizer, self.mesh = model, objective, optimizer, mesh
         self._step: Callable[..., tuple[TrainState, Metrics]] | None = None
@@ -127,17 +113,12 @@ class Trainer:
     def start(self, weights: Weights, teachers: dict[str, Variables]) -> TrainState:
         """A state of its own, with a fresh optimiser. A role with no weights yet copies the policy's, and a term
         with no teacher yet copies its role's."""
-        shardings = sharding.weight_shardings(self.shapes(weights), self.mesh)
+        weights = {role: weights_of(role, weights) for role in self.objective.roles}
+        teachers = {term.name: teachers.get(term.name, weights[learner]) for learner, term in self.objective.teachers}
+        shardings = sharding.weight_shardings(jax.eval_shape(self._start, weights, teachers), self.mesh)
         return jax.jit(self._start, out_shardings=shardings)(weights, teachers)
 
-    def shapes(self, weights: Weights) -> TrainState:
-        return jax.eval_shape(self._start, weights, {})
-
     def _start(self, weights: Weights, teachers: dict[str, Variables]) -> TrainState:
-        weights = {role: weights_of(role, weights) for role in self.objective.roles}
-        teachers = {
-            term.name: teachers.get(term.name, weights[learner]) for learner, term in self.objective.teachers
-        }
         moments = {learner: self.optimizer.init(weights[learner]) for learner in self.objective.learners}
         return jax.tree.map(jnp.copy, TrainState(weights, teachers, moments))
 

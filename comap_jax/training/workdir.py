@@ -22,9 +22,7 @@ FORMAT_VERSION = 1
 class Workdir:
     def __init__(self, path: os.PathLike[str] | str) -> None:
         self.path = (
-            epath.Path(path)
-            if "://" in os.fspath(path)
-            else epath.Path(pathlib.Path(path).expanduser().resolve())
+            epath.Path(path) if "://" in os.fspath(path) else epath.Path(pathlib.Path(path).expanduser().resolve())
         )
         self.trajectories = Trajectories(self.path / "trajectories")
         self.checkpoints = Checkpoints(self.path / "checkpoints")
@@ -37,9 +35,7 @@ class Workdir:
 
     def manifest(self) -> dict[str, Any]:
         if not self.started:
-            raise UserError(
-                f"{self.path} holds no run. Check the path, or start one there with `comap train`."
-            )
+            raise UserError(f"{self.path} holds no run. Check the path, or start one there with `comap train`.")
         return self._read("run.json")
 
     def check(self, experiment: Experiment) -> None:
@@ -64,9 +60,7 @@ class Workdir:
                 + "".join(differences)
             )
 
-    def claim(
-        self, experiment: Experiment, config: str, revisions: dict[str, Any], parent: str | None
-    ) -> None:
+    def claim(self, experiment: Experiment, config: str, revisions: dict[str, Any], parent: str | None) -> None:
         """Records the experiment, and the revisions of what this launch runs on."""
         self.check(experiment)
         fresh = {
@@ -75,15 +69,13 @@ class Workdir:
             "parent": parent,
             "revisions": [],
         }
-        manifest = self.manifest() if self.started else fresh
+        manifest: dict[str, Any] = self.manifest() if self.started else fresh
         if (launch := _code_revisions() | revisions) not in manifest["revisions"]:
             manifest["revisions"].append(launch)
         try:
             self._write("run.json", manifest)
         except OSError as error:
-            raise UserError(
-                f"Cannot write to {self.path}: {error.strerror}. Choose another --workdir."
-            ) from error
+            raise UserError(f"Cannot write to {self.path}: {error.strerror}. Choose another --workdir.") from error
         write_atomically(self.config, config)
 
     def rounds(self) -> list[dict[str, Any]]:

@@ -22,9 +22,7 @@ def decide(bench, p, q, refined, explore=False):
 
     models = Policy(generate, Decoding(), "seed"), TrainedWorldModel(generate)
     return asyncio.run(
-        Comap(tau_p=0.5, tau_q=0.6).decide(
-            Turn(History(bench.prompts, (1,)), *models, bench.env.language, explore)
-        )
+        Comap(tau_p=0.5, tau_q=0.6).decide(Turn(History(bench.prompts, (1,)), *models, bench.env.language, explore))
     )
 
 

@@ -40,28 +40,17 @@ def unpacked(batch):
             row = jax.tree.map(lambda array, index=index: array[index], rows)
             for term, targets in row.targets.items():
                 for i in range(np.count_nonzero(targets.weight)):
-                    taught = (
-                        seen_from(row.teachers[term], targets.teacher_source[i])
-                        if term in row.teachers
-                        else None
-                    )
+                    taught = seen_from(row.teachers[term], targets.teacher_source[i]) if term in row.teachers else None
                     yield term, seen_from(row.trees, targets.source[i]), taught, targets.token[i]
 
 
 @hypothesis.settings(
     derandomize=True, max_examples=60, deadline=None, suppress_health_check=list(hypothesis.HealthCheck)
 )
-@hypothesis.given(
-    st.lists(st.lists(st.lists(examples, max_size=5), max_size=5), max_size=6), st.integers(1, 9)
-)
+@hypothesis.given(st.lists(st.lists(st.lists(examples, max_size=5), max_size=5), max_size=6), st.integers(1, 9))
 def test_every_target_is_packed_once_and_sees_exactly_its_prompt(episodes, batch_decisions):
     expected = collections.Counter(
-        (
-            term,
-            flatten(e.prompt) + e.tokens[:i],
-            e.teacher_prompt and flatten(e.teacher_prompt) + e.tokens[:i],
-            token,
-        )
+        (term, flatten(e.prompt) + e.tokens[:i], e.teacher_prompt and flatten(e.teacher_prompt) + e.tokens[:i], token)
         for episode in episodes
         for decision in episode
         for term, e in decision

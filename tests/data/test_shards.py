@@ -55,9 +55,7 @@ def test_tensorflow_reads_the_shards(store):
     assert steps["draft"]["text"][0].numpy().decode() == SAMPLED.text
     assert steps["action"]["ids"].to_list() == [list(SAMPLED.ids), [2]]
     assert steps["draft"]["log_probs"].to_list() == [list(SAMPLED.log_probs), []]
-    np.testing.assert_array_equal(
-        [steps["p"], steps["reward"], steps["revised"]], [[0.75, -1], [0, 1], [1, 0]]
-    )
+    np.testing.assert_array_equal([steps["p"], steps["reward"], steps["revised"]], [[0.75, -1], [0, 1], [1, 0]])
     assert second["steps"]["action"]["ids"].to_list() == [[4, 2]]
 
 
@@ -73,9 +71,7 @@ def test_tensorflow_is_not_needed(tmp_path):
 
 def test_every_flipped_bit_and_every_cut_is_noticed():
     data = tfrecord.frame([b"one record"])
-    flipped = (
-        data[:i] + bytes([data[i] ^ 1 << bit]) + data[i + 1 :] for i in range(len(data)) for bit in range(8)
-    )
+    flipped = (data[:i] + bytes([data[i] ^ 1 << bit]) + data[i + 1 :] for i in range(len(data)) for bit in range(8))
     for damaged in (*flipped, *(data[:i] for i in range(1, len(data)))):
         with pytest.raises(UserError, match="shard-7 is truncated or corrupt"):
             list(tfrecord.unframe(damaged, "shard-7"))

@@ -130,9 +130,7 @@ def test_the_instructions_use_the_games_wording(either_wording):
 
 
 def test_the_opening_is_shortened_without_loss():
-    text = (
-        "Hello!\n\nHere you see a bin 11, a bin 10, a bin 9, a bin 2, and a hob 1.\n\nYour task is to: nap."
-    )
+    text = "Hello!\n\nHere you see a bin 11, a bin 10, a bin 9, a bin 2, and a hob 1.\n\nYour task is to: nap."
     assert LANGUAGE.opening(text) == "You see bin 11..9, bin 2, hob 1.\nYour task is to: nap."
     assert LANGUAGE.facts(frozenset(), text) == LANGUAGE.facts(frozenset(), LANGUAGE.opening(text)) == set()
 

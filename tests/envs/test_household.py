@@ -18,9 +18,7 @@ def let_the_expert_play(env, limit=25):
     return replies
 
 
-@pytest.mark.parametrize(
-    "options", [{}, {"places": 4, "items": 1}, {"places": 10, "items": 16, "kinds": ["warm"]}]
-)
+@pytest.mark.parametrize("options", [{}, {"places": 4, "items": 1}, {"places": 10, "items": 16, "kinds": ["warm"]}])
 def test_the_expert_wins_every_game_from_wherever_a_learner_left_it(options):
     env, rng = envs.make("household", **options), random.Random(0)
     for task in env.tasks("test"):

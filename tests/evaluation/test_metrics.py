@@ -5,9 +5,7 @@ from comap_jax.evaluation.metrics import world_model_metrics
 
 
 def step(predicted, real, repeated=False):
-    return Step(
-        Text(), action_prediction=Text(predicted, (1,)), observation=Text(real, (1,)), repeated=repeated
-    )
+    return Step(Text(), action_prediction=Text(predicted, (1,)), observation=Text(real, (1,)), repeated=repeated)
 
 
 def test_scores_worked_out_by_hand(bench):

@@ -49,9 +49,7 @@ def edit_config(folder, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
-@pytest.mark.parametrize(
-    ("layout", "tied"), [("qwen3", True), ("qwen3", False), ("qwen2", True), ("llama", False)]
-)
+@pytest.mark.parametrize(("layout", "tied"), [("qwen3", True), ("qwen3", False), ("qwen2", True), ("llama", False)])
 def test_logits_match_transformers(tmp_path, layout, tied):
     expected = save_random(tmp_path, layout, tied)
     np.testing.assert_allclose(our_logits(tmp_path), expected, atol=1e-4)
@@ -113,21 +111,13 @@ def test_real_weights_give_the_same_logits_and_greedy_text(real_model):
     oracle = transformers.AutoModelForCausalLM.from_pretrained(real_model, dtype=torch.float32)
     tokenizer = Tokenizer.load(real_model)
     chat = [{"role": "user", "content": "Name three things in a kitchen."}]
-    prompt = tokenizer.wrapped.apply_chat_template(chat, add_generation_prompt=True, enable_thinking=False)[
-        "input_ids"
-    ]
+    prompt = tokenizer.wrapped.apply_chat_template(chat, add_generation_prompt=True, enable_thinking=False)["input_ids"]
     with torch.no_grad():
-        expected = oracle.generate(
-            torch.tensor([prompt]), max_new_tokens=16, min_new_tokens=16, do_sample=False
-        )
-        np.testing.assert_allclose(
-            our_logits(real_model, expected.numpy()), oracle(expected).logits, atol=1e-3
-        )
+        expected = oracle.generate(torch.tensor([prompt]), max_new_tokens=16, min_new_tokens=16, do_sample=False)
+        np.testing.assert_allclose(our_logits(real_model, expected.numpy()), oracle(expected).logits, atol=1e-3)
 
     model, variables = models.load_pretrained(real_model)
-    sampler = Sampler(
-        model, variables | {"head": qwen3.initial_head(model.shape)}, Batching(1, 1, 64, 1), 128
-    )
+    sampler = Sampler(model, variables | {"head": qwen3.initial_head(model.shape)}, Batching(1, 1, 64, 1), 128)
     sampler.submit(Request(0, tuple(prompt), 16))
     while not (finished := sampler.advance()):
         pass

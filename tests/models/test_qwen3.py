@@ -41,9 +41,7 @@ def test_tree_attention_equals_dense_attention_in_values_and_gradients(length):
         output, pull_back = jax.vjp(attend, queries, keys, values)
         return output, pull_back(direction)
 
-    assert_trees_close(
-        jax.jit(lambda: with_gradients(ours))(), jax.jit(lambda: with_gradients(dense))(), 1e-4
-    )
+    assert_trees_close(jax.jit(lambda: with_gradients(ours))(), jax.jit(lambda: with_gradients(dense))(), 1e-4)
 
 
 def test_lora_starts_as_the_backbone_and_then_equals_merged_weights(bench):
@@ -57,7 +55,7 @@ def test_lora_starts_as_the_backbone_and_then_equals_merged_weights(bench):
     for layer, projections in variables["lora"].items():
         assert set(projections) == {"q", "k", "v", "o", "gate", "up", "down"}
         for name, adapter in projections.items():
-            merged[layer][name]["kernel"] += 3 * adapter["a"] @ adapter["b"]
+            merged[layer][name]["kernel"] += 3 * (adapter["a"] @ adapter["b"]).T
     logits = of_adapted(variables, TOKENS)
     np.testing.assert_allclose(logits, of_plain({"params": merged}, TOKENS), atol=1e-4)
     assert np.abs(of_adapted(variables, TOKENS, rngs={"dropout": jax.random.key(0)}) - logits).max() > 0.1

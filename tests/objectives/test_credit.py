@@ -12,19 +12,11 @@ def episode(rewards, seen=None, group=0, **flags):
         Step(Text(), observation=Text(text), reward=r, **flags)
         for r, text in zip(rewards, seen or "abcd", strict=False)
     )
-    return Episode(
-        "task", Text("start", (1,)), tuple(steps), success=rewards[-1] > 0, group=group, temperature=0.7
-    )
+    return Episode("task", Text("start", (1,)), tuple(steps), success=rewards[-1] > 0, group=group, temperature=0.7)
 
 
 def test_returns_are_standardised_within_a_group():
-    episodes = [
-        episode([0, 1]),
-        episode([0, 0, 0]),
-        episode([0, 0, 1]),
-        episode([1], group=1),
-        episode([1], group=1),
-    ]
+    episodes = [episode([0, 1]), episode([0, 0, 0]), episode([0, 0, 1]), episode([1], group=1), episode([1], group=1)]
     returns = np.array([0.9, 0, 0.81])
     result = advantages(episodes, Credit(discount=0.9))
     for steps, expected in zip(result, [*(returns - returns.mean()) / returns.std(), 0, 0], strict=True):

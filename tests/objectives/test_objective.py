@@ -65,15 +65,9 @@ def test_every_term_and_their_sum_match_numpy(bench, gradients):
     total = 0
     for term in EVERY_TERM:
         examples = [
-            e
-            for episode in bench.examples(objective)
-            for step in episode
-            for name, e in step
-            if name == term.name
+            e for episode in bench.examples(objective) for step in episode for name, e in step if name == term.name
         ]
-        losses = [
-            by_formula(bench, term, e, weights[term.role], bench.teachers.get(term.name)) for e in examples
-        ]
+        losses = [by_formula(bench, term, e, weights[term.role], bench.teachers.get(term.name)) for e in examples]
         shares = [[e.weight] * len(e.tokens) for e in examples]
         expected = np.average(np.concatenate(losses), weights=np.concatenate(shares))
         assert abs(expected) > 1e-3
@@ -91,18 +85,11 @@ def test_the_trainer_agrees_with_the_sampler_on_log_probabilities_and_p(bench, g
     ]
     played = [step for episode in episodes for step in episode.steps]
     examples = [
-        step
-        for episode in bench.examples(Objective((PolicyGradient(), Revise())), ungated)
-        for step in episode
+        step for episode in bench.examples(Objective((PolicyGradient(), Revise())), ungated) for step in episode
     ]
     for step, own in zip(played, examples, strict=True):
-        assert [e.tokens for name, e in own if name == "policy_gradient"] == [
-            step.draft.ids,
-            step.refined.ids,
-        ]
-        _, metrics = gradients(
-            bench.batch(examples=[[[(name, dataclasses.replace(e, value=1.0)) for name, e in own]]])
-        )
+        assert [e.tokens for name, e in own if name == "policy_gradient"] == [step.draft.ids, step.refined.ids]
+        _, metrics = gradients(bench.batch(examples=[[[(name, dataclasses.replace(e, value=1.0)) for name, e in own]]]))
         assert metrics["loss/policy_gradient"] == pytest.approx(-1, abs=1e-4)
         assert np.exp(-metrics["loss/revise"]) == pytest.approx(step.p, abs=1e-5)
 
@@ -135,14 +122,8 @@ def test_chunked_gradients_equal_dense_ones_in_a_fraction_of_the_memory():
     def loss(inputs, tokens, index):
         return formulas.cross_entropy(inputs[0][index] @ inputs[1], tokens[index]).sum()
 
-    chunked = jax.jit(
-        jax.value_and_grad(lambda x, count: sum_over_chunks(loss, x, jax.numpy.array(tokens), count) / 7)
-    )
+    chunked = jax.jit(jax.value_and_grad(lambda x, count: sum_over_chunks(loss, x, jax.numpy.array(tokens), count) / 7))
     dense = jax.jit(jax.value_and_grad(lambda x: loss(x, tokens, slice(30)) / 7))
-    for ours, theirs in zip(
-        jax.tree.leaves(chunked(inputs, 30)), jax.tree.leaves(dense(inputs)), strict=True
-    ):
+    for ours, theirs in zip(jax.tree.leaves(chunked(inputs, 30)), jax.tree.leaves(dense(inputs)), strict=True):
         np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-4)
-    assert (
-        chunked.lower(inputs, 30).compile().memory_analysis().temp_size_in_bytes < tokens.size * 4096 * 4 / 4
-    )
+    assert chunked.lower(inputs, 30).compile().memory_analysis().temp_size_in_bytes < tokens.size * 4096 * 4 / 4

@@ -52,9 +52,7 @@ class Scripted:
         prompts = turn.history.prompts
         step = Step(prompts.action(draft), prompts.action(draft), prompts.observation(prediction))
         return (
-            dataclasses.replace(
-                step, action=prompts.action(refined), refined=prompts.action(refined), revised=True
-            )
+            dataclasses.replace(step, action=prompts.action(refined), refined=prompts.action(refined), revised=True)
             if refined
             else step
         )
@@ -68,10 +66,7 @@ def scripted(bench, script, make_env=household, **brief):
 
 
 def texts(episode):
-    return [
-        (step.draft.ids, step.prediction.ids, step.action.ids, step.observation.text)
-        for step in episode.steps
-    ]
+    return [(step.draft.ids, step.prediction.ids, step.action.ids, step.observation.text) for step in episode.steps]
 
 
 def test_episodes_do_not_depend_on_workers_or_on_how_many_share_the_sampler(bench):
@@ -90,18 +85,14 @@ def test_the_history_holds_the_very_ids_that_were_sampled(bench):
         if sample.text.strip() == step.action.text:
             assert step.action.ids == sample.ids
         expected += bench.prompts.body(step.action) + end + step.observation.ids
-    assert any(
-        bench.tokenizer.encode(step.action.text) != bench.prompts.body(step.action) for step in episode.steps
-    )
+    assert any(bench.tokenizer.encode(step.action.text) != bench.prompts.body(step.action) for step in episode.steps)
 
 
 def test_the_world_state_gate_compares_with_the_drafts_own_outcome(bench):
     game = household()
     game.reset(bench.tasks[0])
     at_sink, at_stove = game.step("go sink").text, game.step("go stove").text
-    right, wrong = scripted(
-        bench, [("go sink", at_sink, None), ("go stove", "Nothing happens.", "wash")]
-    ).steps
+    right, wrong = scripted(bench, [("go sink", at_sink, None), ("go stove", "Nothing happens.", "wash")]).steps
     assert (right.agreement, right.state_gated) == (1.0, False)
     assert (wrong.agreement, wrong.state_gated, wrong.draft_outcome.text) == (0.0, True, at_stove)
     assert wrong.observation.text == "Nothing happens."
@@ -140,11 +131,7 @@ def test_without_snapshots_only_executed_drafts_are_gated(bench):
 def test_two_branch_labels_name_the_better_action(bench):
     best = moves.demonstrate(household(), bench.tasks[0], 20, 0.0, "").turns[0][0]
     episode = scripted(
-        bench,
-        [("fly", "", None), (best, "", None)],
-        expert=True,
-        max_steps=20,
-        settings=Coaching(expert_takeover=0.0),
+        bench, [("fly", "", None), (best, "", None)], expert=True, max_steps=20, settings=Coaching(expert_takeover=0.0)
     )
     assert [(step.revise_label, step.target.text) for step in episode.steps] == [(1, best), (0, best)]
     assert episode.expert_queries > 2
@@ -160,12 +147,7 @@ def test_the_agent_sees_a_real_outcome_only_when_told_to_act_on_gated_states(ben
         return bench.play(bench.tasks[:1], Surprising, brief=brief)[0].steps[0]
 
     blind, told = first_step(False), first_step(True)
-    assert (blind.state_gated, blind.saw_outcome, told.state_gated, told.saw_outcome) == (
-        True,
-        False,
-        True,
-        True,
-    )
+    assert (blind.state_gated, blind.saw_outcome, told.state_gated, told.saw_outcome) == (True, False, True, True)
     assert blind.prediction == told.prediction
     assert blind.p != told.p
 
@@ -183,23 +165,17 @@ class Scrambled(Expertless):
         self.random = random.Random(seed)
 
     def step(self, action):
-        return dataclasses.replace(
-            super().step(action), reward=self.random.gauss(), success=self.random.random() < 0.5
-        )
+        return dataclasses.replace(super().step(action), reward=self.random.gauss(), success=self.random.random() < 0.5)
 
 
 @pytest.mark.parametrize("use_rewards", [False, True])
-def test_scrambling_rewards_and_success_changes_the_gradient_only_if_they_are_used(
-    bench, gradients, use_rewards
-):
+def test_scrambling_rewards_and_success_changes_the_gradient_only_if_they_are_used(bench, gradients, use_rewards):
     def gradient(seed):
         episodes = bench.play(
             bench.tasks[:1] * 4, functools.partial(Scrambled, seed), brief=bench.brief(rewards=use_rewards)
         )
         replayed = dataclasses.replace(bench.episodes[2], success=bool(seed))
-        examples = bench.examples(
-            Objective(EVERY_TERM), [*episodes, replayed], Credit(use_rewards=use_rewards)
-        )
+        examples = bench.examples(Objective(EVERY_TERM), [*episodes, replayed], Credit(use_rewards=use_rewards))
         return gradients(bench.batch(examples=examples))[0]
 
     if use_rewards:

@@ -36,12 +36,8 @@ def check(bench, request, completion):
     logits, hidden = map(np.asarray, uncached(bench.model, variables, np.pad(tokens, (0, 192 - len(tokens)))))
     logits = logits[len(request.prompt) - 1 : len(tokens) - 1]
     log_probs = scipy.special.log_softmax(logits / (request.temperature or 1), axis=-1)
-    np.testing.assert_allclose(
-        completion.log_probs, log_probs[range(len(logits)), completion.tokens], atol=1e-4
-    )
-    p = scipy.special.expit(
-        hidden[len(request.prompt) - 1] @ variables["head"]["weight"] + variables["head"]["bias"]
-    )
+    np.testing.assert_allclose(completion.log_probs, log_probs[range(len(logits)), completion.tokens], atol=1e-4)
+    p = scipy.special.expit(hidden[len(request.prompt) - 1] @ variables["head"]["weight"] + variables["head"]["bias"])
     assert completion.p == pytest.approx(p, abs=1e-5)
     if request.temperature == 0:
         assert completion.tokens == tuple(logits.argmax(-1))
@@ -55,9 +51,7 @@ def test_cached_equals_uncached_through_branches_rewinds_and_new_episodes(bench,
         for slot in range(4):
             kept = trunks[slot][: rng.integers(len(trunks[slot]) + 1)] if turn % 3 == 2 else trunks[slot]
             prompt = (kept + tuple(rng.integers(0, 300, rng.integers(1, 60)).tolist()))[:180]
-            requests.append(
-                Request(slot, prompt, int(rng.integers(1, 9)), temperature=0.7 * (slot % 2), top_p=0.9)
-            )
+            requests.append(Request(slot, prompt, int(rng.integers(1, 9)), temperature=0.7 * (slot % 2), top_p=0.9))
         for request, completion in zip(requests, complete(sampler, *requests), strict=True):
             check(bench, request, completion)
             trunks[request.slot] = request.prompt + completion.tokens * (turn % 2)

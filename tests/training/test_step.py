@@ -63,9 +63,7 @@ def test_every_term_gives_the_same_gradient_packed_or_a_step_at_a_time(bench, gr
     for step in steps:
         for term in {name for name, _ in step}:
             part, own = gradients(bench.batch(examples=[[[pair for pair in step if pair[0] == term]]]))
-            expected = optax.tree.add_scale(
-                expected, own[f"targets/{term}"] / metrics[f"targets/{term}"], part
-            )
+            expected = optax.tree.add_scale(expected, own[f"targets/{term}"] / metrics[f"targets/{term}"], part)
     assert_trees_close(packed, expected, 1e-4)
 
 
@@ -76,10 +74,7 @@ def test_one_device_and_eight_take_the_same_step(bench, trainer):
     sharded = Trainer(bench.model.clone(rematerialise=True), SOME_TERMS, trainer.optimizer, mesh(2, 2, 2))
     expected = trainer.step(trainer.start(bench.weights, bench.teachers), {}, one_by_one, 0.1, KEY)
     state, metrics = sharded.step(sharded.start(bench.weights, bench.teachers), {}, at_once, 0.1, KEY)
-    assert state.weights["policy"]["params"]["layers_0"]["up"]["kernel"].addressable_shards[0].data.shape == (
-        16,
-        32,
-    )
+    assert state.weights["policy"]["params"]["layers_0"]["up"]["kernel"].addressable_shards[0].data.shape == (32, 16)
     assert_trees_close((state, metrics), expected, 1e-4)
 
 
@@ -90,9 +85,7 @@ def test_a_step_is_donated_keeps_dtypes_and_never_recompiles_even_after_a_restor
     assert all(leaf.is_deleted() for leaf in jax.tree.leaves(first))
 
     checkpoints, compiled = Checkpoints(tmp_path), trainer._step._cache_size()
-    state, _ = trainer.step(
-        state, {}, bench.batch(SOME_TERMS, examples=bench.examples(SOME_TERMS)[:2]), 0.02, KEY
-    )
+    state, _ = trainer.step(state, {}, bench.batch(SOME_TERMS, examples=bench.examples(SOME_TERMS)[:2]), 0.02, KEY)
     checkpoints.save("round_1", state, step=2)
     state, after = trainer.step(checkpoints.state("round_1", 2, shapes, trainer.mesh), {}, batch, 0.01, KEY)
     assert trainer._step._cache_size() == compiled
@@ -142,11 +135,7 @@ def test_lora_in_bfloat16_trains_float32_adapters_with_dropout_off_for_the_polic
     trainer = Trainer(model, SOME_TERMS, optax.adamw(1.0), mesh(1, 1, 1))
     (state, one), (_, other) = (
         trainer.step(
-            trainer.start({"policy": initial}, {}),
-            backbone,
-            bench.batch(SOME_TERMS),
-            1e-3,
-            jax.random.key(seed),
+            trainer.start({"policy": initial}, {}), backbone, bench.batch(SOME_TERMS), 1e-3, jax.random.key(seed)
         )
         for seed in (0, 1)
     )
@@ -154,22 +143,15 @@ def test_lora_in_bfloat16_trains_float32_adapters_with_dropout_off_for_the_polic
     assert one["loss/next_state"] != other["loss/next_state"]
     assert {leaf.dtype.name for leaf in jax.tree.leaves((state.weights, state.teachers))} == {"float32"}
     for role in ("policy", "world_model"):
-        moved = jax.tree.map(
-            lambda new, old: bool((new != old).any()), state.weights[role]["lora"], initial["lora"]
-        )
+        moved = jax.tree.map(lambda new, old: bool((new != old).any()), state.weights[role]["lora"], initial["lora"])
         assert all(jax.tree.leaves(moved))
 
 
 def test_shared_weights_get_the_sum_of_both_roles_gradients(bench, gradients):
     terms, same = (ExpertAction(), NextState()), dict.fromkeys(bench.weights, bench.weights["policy"])
     apart, _ = gradients(bench.batch(examples=bench.examples(Objective(terms))), same)
-    objective, state = (
-        Objective(terms, world_weight=0.5, shared=True),
-        TrainState({"policy": same["policy"]}, {}, {}),
-    )
+    objective, state = (Objective(terms, world_weight=0.5, shared=True), TrainState({"policy": same["policy"]}, {}, {}))
     together, _ = jax.jit(functools.partial(gradients_of, bench.model, objective))(
         state, {}, bench.batch(objective), KEY
     )
-    assert_trees_close(
-        together, {"policy": optax.tree.add_scale(apart["policy"], 0.5, apart["world_model"])}, 1e-4
-    )
+    assert_trees_close(together, {"policy": optax.tree.add_scale(apart["policy"], 0.5, apart["world_model"])}, 1e-4)

@@ -54,9 +54,7 @@ class Expert:
 
     def _recall(self, kind: str, excluded: list[str]) -> tuple[str, str] | None:
         """An object of `kind` and where it is: the first one within reach, or else the latest seen."""
-        seen = [
-            pair for pair in self.memory.sightings if kind_of(pair[0]) == kind and pair[0] not in excluded
-        ]
+        seen = [pair for pair in self.memory.sightings if kind_of(pair[0]) == kind and pair[0] not in excluded]
         return min(seen, key=lambda pair: pair[1] not in self.memory.here, default=None)
 
     def _search(self, kind: str) -> str:

@@ -20,9 +20,7 @@ class OfficialEngine:
 
             self._env = AlfredDemangler(PddlEnv(textworld.EnvInfos(admissible_commands=True, won=True)))
         except ImportError as error:
-            raise UserError(
-                f'engine="official" needs an extra ({error}). Run: pip install ".[alfworld]"'
-            ) from error
+            raise UserError(f'engine="official" needs an extra ({error}). Run: pip install ".[alfworld]"') from error
 
     def start(self, game: Path) -> Observation:
         arguments = sys.argv  # The planner's translator overwrites it.

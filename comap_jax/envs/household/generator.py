@@ -46,9 +46,7 @@ class Generator:
         for option, (least, most) in limits.items():
             value = getattr(self, option)
             if not isinstance(value, int) or not least <= value <= most:
-                raise UserError(
-                    f"household's {option} must be an integer from {least} to {most}, not {value!r}."
-                )
+                raise UserError(f"household's {option} must be an integer from {least} to {most}, not {value!r}.")
         if not self.kinds or not set(self.kinds) <= set(rules.KINDS):
             raise UserError(f"household's kinds must be some of {rules.KINDS}, not {self.kinds}.")
 
@@ -56,9 +54,7 @@ class Generator:
         """The kinds take turns, so any prefix is balanced."""
         if split not in self._sizes:
             raise UserError(f"household has no split {split!r}. Choose from: {', '.join(self._sizes)}.")
-        return [
-            f"{split}/{kind}/{n}" for n, kind in zip(range(self._sizes[split]), itertools.cycle(self.kinds))
-        ]
+        return [f"{split}/{kind}/{n}" for n, kind in zip(range(self._sizes[split]), itertools.cycle(self.kinds))]
 
     def game(self, task: str) -> dict[str, str]:
         """The content of a game file."""
@@ -87,8 +83,7 @@ class Generator:
                 f"  (:init {' '.join(facts)})\n"
                 f"  (:goal (and (in {wanted} {destination}) {treated})))"
             ),
-            "grammar": rules.GRAMMAR
-            + rules.grammar_block({"task": [{"rhs": _ask(kind, wanted, destination)}]}),
+            "grammar": rules.GRAMMAR + rules.grammar_block({"task": [{"rhs": _ask(kind, wanted, destination)}]}),
         }
 
     @property

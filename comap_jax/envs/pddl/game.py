@@ -73,9 +73,7 @@ class Game:
             self._world, entities, self._goal = read_problem(content["pddl_problem"], domain)
             part = "grammar"
             self._rules, wordings = read_grammar(content["grammar"])
-            self._verbs = [
-                _Verb(action, wordings.get(action.name), domain.fluents) for action in domain.actions
-            ]
+            self._verbs = [_Verb(action, wordings.get(action.name), domain.fluents) for action in domain.actions]
         except (GameError, RecursionError) as error:
             raise _malformed(source, f"in its {part}, {error}") from error
         self._names = naming(entities) if naming else {}

@@ -162,9 +162,7 @@ def read_query(text: str) -> tuple[Atom, ...]:
         if not (match := _ATOM.fullmatch(part)):
             raise GameError(f"cannot read the condition {text!r}")
         terms = (term.partition(":") for term in "".join(match[2].split()).split(",") if term)
-        atoms.append(
-            Atom(match[1], tuple(Variable(name, kind or name.rstrip("'")) for name, _, kind in terms))
-        )
+        atoms.append(Atom(match[1], tuple(Variable(name, kind or name.rstrip("'")) for name, _, kind in terms)))
     return tuple(atoms)
 
 

@@ -73,9 +73,7 @@ def _compile_symbol(symbol: Symbol | Field, scope: Scope) -> Writer:
         return _compile_reference(symbol.rule, scope)
     if isinstance(symbol, Each):
         return _compile_each(symbol, scope)
-    writers = [
-        _concatenate([_compile_symbol(part, scope) for part in parts]) for parts in symbol.alternatives
-    ]
+    writers = [_concatenate([_compile_symbol(part, scope) for part in parts]) for parts in symbol.alternatives]
     if len(writers) == 1:
         return writers[0]
     return lambda scene, row: next(filter(None, (write(scene, row) for write in writers)), "")
@@ -128,9 +126,7 @@ def _compile_condition(condition: str, scope: Scope) -> Callable[[World, Row], l
     return _compile_matches(read_query(condition), scope)[0]
 
 
-def _compile_matches(
-    atoms: tuple[Atom, ...], scope: Scope
-) -> tuple[Callable[[World, Row], list[Row]], Scope]:
+def _compile_matches(atoms: tuple[Atom, ...], scope: Scope) -> tuple[Callable[[World, Row], list[Row]], Scope]:
     """Matches in order of id, and their scope. A new variable never takes another variable's value."""
     new = tuple(v for v in free_variables(And(atoms)) if v not in scope)
     query = compile_query(And(atoms), scope, new)

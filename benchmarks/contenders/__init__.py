@@ -1,0 +1,1 @@
+"""Each module runs the workload in a process of its own, and reports seconds per decision."""

@@ -1,0 +1,84 @@
+"""Peer B: torch at its best. All episodes go in one batch, with a cache that is allocated once, kept across steps
+and rewound in place. The adapters are taken to be merged, so they cost nothing."""
+
+import time
+from typing import Any
+
+import torch
+import transformers
+
+from benchmarks.workload import Stopwatch, Workload, serve, tokens
+
+
+class _Layer(transformers.DynamicLayer):
+    """Hands out views of one buffer, where transformers' own layer would copy itself for every token."""
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        super().__init__()
+        self.buffer, self.length = torch.zeros(2, *shape), 0
+
+    def update(self, keys: torch.Tensor, values: torch.Tensor, *_: Any, **__: Any) -> tuple[torch.Tensor, torch.Tensor]:
+        start, self.length = self.length, self.length + keys.shape[2]
+        self.buffer[0, :, :, start : self.length], self.buffer[1, :, :, start : self.length] = keys, values
+        return self.buffer[0, :, :, : self.length], self.buffer[1, :, :, : self.length]
+
+    def get_seq_length(self) -> int:
+        return self.length
+
+
+class _Role:
+    def __init__(self, model: Any, workload: Workload, temperature: float) -> None:
+        config, length = model.config, workload.history(workload.decisions + 2)
+        shape = (workload.episodes, config.num_key_value_heads, length, config.head_dim)
+        self._model, self._temperature = model, temperature
+        self._cache = transformers.Cache(layers=[_Layer(shape) for _ in range(config.num_hidden_layers)])
+
+    def generate(self, unread: torch.Tensor, count: int) -> torch.Tensor:
+        """The last token sampled is left unread."""
+        sampled = []
+        for _ in range(count):
+            logits = self._model(unread, past_key_values=self._cache, logits_to_keep=1).logits[:, -1]
+            if self._temperature:
+                cumulative = torch.softmax(logits / self._temperature, -1).cumsum(-1)
+                unread = torch.searchsorted(cumulative, torch.rand(len(logits), 1) * cumulative[:, -1:] * 0.999999)
+            else:
+                unread = logits.argmax(-1, keepdim=True)
+            sampled.append(unread)
+        return torch.cat(sampled, 1)
+
+    def rewind(self, length: int) -> None:
+        for layer in self._cache.layers:
+            layer.length = length
+
+
+@torch.inference_mode()
+def measure(workload: Workload) -> dict[str, Any]:
+    model = transformers.AutoModelForCausalLM.from_pretrained(workload.model, dtype=torch.float32).eval()
+    policy, world, watch = (_Role(model, workload, workload.temperature), _Role(model, workload, 0.0), Stopwatch())
+
+    def message(length: int) -> torch.Tensor:
+        return torch.tensor([tokens(length, episode) for episode in range(workload.episodes)])
+
+    with watch.time("collect_warm_up"):
+        policy.generate(message(8), 2)
+        policy.rewind(0)
+    with watch.time("collect", workload.episodes * workload.decisions):
+        news = message(workload.opening)
+        for decision in range(workload.decisions):
+            draft = policy.generate(news, workload.draft)
+            prediction = world.generate(torch.cat([news, draft], 1), workload.prediction)
+            policy.generate(torch.cat([draft[:, -1:], prediction, message(workload.instruction)], 1), workload.refined)
+            for role in (policy, world):
+                role.rewind(workload.history(decision) + workload.draft)
+            news = message(workload.observation)
+
+    matrix, seconds = torch.ones(1536, 1536), []
+    for _ in range(6):
+        began = time.perf_counter()
+        matrix @ matrix
+        seconds.append(time.perf_counter() - began)
+    return watch | {"matmul_flops_per_second": 2 * 1536**3 / min(seconds)}
+
+
+if __name__ == "__main__":
+    serve(measure)

@@ -1,0 +1,134 @@
+"""comap_jax, through its real scheduler, sampler, packer and step."""
+
+import dataclasses
+import functools
+import random
+import resource
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import tokenizers
+import transformers
+
+from benchmarks.scripted import Scripted, words
+from benchmarks.workload import Stopwatch, Workload, serve
+from comap_jax.agents.comap import Comap
+from comap_jax.agents.react import React
+from comap_jax.data.episode import Episode
+from comap_jax.data.packing import Packing, pack
+from comap_jax.data.prompts import Prompting, Prompts
+from comap_jax.data.rows import Batch
+from comap_jax.models import flops
+from comap_jax.models.config import PRESETS, Lora
+from comap_jax.models.tokenizer import Tokenizer
+from comap_jax.objectives import credit
+from comap_jax.objectives.objective import Objective
+from comap_jax.objectives.policy import ExpertAction, RefinedAction
+from comap_jax.objectives.world import NextState
+from comap_jax.sampling.sampler import Batching
+from comap_jax.training.arena import Arena
+from comap_jax.training.backbone import Backbone
+from comap_jax.training.experiment import Env, Evaluation, Experiment, Model
+from comap_jax.training.step import Trainer
+
+OBJECTIVE = Objective((ExpertAction(1.0), RefinedAction(), NextState()))
+
+
+def _tokenizer(size: int) -> Tokenizer:
+    """A word for each id. No token stops generation, so every length is forced."""
+    vocabulary = {"<|end|>": 0} | {f"w{index}": index for index in range(1, size)}
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    template = "{% for message in messages %}{{ message.content }}<|end|>{% endfor %}"
+    wrapped = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token="<|end|>", chat_template=template
+    )
+    tokenizer = Tokenizer(wrapped)
+    tokenizer.stops = frozenset()
+    return tokenizer
+
+
+def _experiment(workload: Workload, foresight: bool, slots: int) -> Experiment:
+    pretrained = (
+        Model(workload.model, lora=Lora(workload.rank, dropout=0.0), rematerialise=False)
+        if workload.model not in PRESETS
+        else None
+    )
+    # The template's one-token separators are counted within the instruction and the observation.
+    prompting = Prompting(
+        *(
+            workload.history(workload.decisions + 4) // 64 * 64 + 128,
+            workload.draft,
+            workload.prediction,
+            0,
+            workload.refined,
+        ),
+        **dict.fromkeys(("policy_system", "world_system", "before_future", "before_hint", "after_hint"), ""),
+        ask_refined=words(workload.instruction - 2, "instruction"),
+    )
+    return Experiment(
+        agent=Comap(tau_p=0.0, tau_q=1.0) if foresight else React(),
+        env=Env(max_steps=workload.decisions),
+        model=pretrained or Model(preset=workload.model, rematerialise=False),
+        prompting=prompting,
+        evaluation=Evaluation(temperature=workload.temperature, top_p=1.0),
+        batching=Batching(slots, lanes=min(slots, 32), prefill_length=16, prefill_lanes=32 if pretrained else 16),
+        packing=Packing(max(2048, prompting.context_length), batch_decisions=48),
+    )
+
+
+def _batches(episodes: Sequence[Episode], prompts: Prompts, packing: Packing) -> list[Batch]:
+    def examples(episode: Episode) -> list[Any]:
+        steps = tuple(
+            dataclasses.replace(step, expert=step.draft, target=step.refined, repeated=False) for step in episode.steps
+        )
+        episode, no_advantage = dataclasses.replace(episode, steps=steps), [0.0] * len(steps)
+        return list(
+            map(OBJECTIVE.examples, credit.decisions(episode, no_advantage, prompts, credit.Credit(), random.Random(0)))
+        )
+
+    return list(pack(map(examples, episodes), OBJECTIVE.layout, packing))
+
+
+def measure(workload: Workload, foresight: bool = True, train: bool = True, slots: int | None = None) -> dict[str, Any]:
+    experiment, watch = _experiment(workload, foresight, slots or workload.episodes), Stopwatch()
+    tokenizer, mesh = _tokenizer(49152 if experiment.model.pretrained else 512), experiment.mesh.build()
+    prompts, backbone = (Prompts(experiment.prompting, tokenizer, ""), Backbone(experiment.model, tokenizer, mesh))
+    weights = backbone.initial_weights(0)
+
+    with Arena(experiment, functools.partial(Scripted, workload)) as arena:
+        player = dataclasses.replace(arena.player(prompts), predict_actions=False)
+
+        def play(count: int, steps: int) -> list[Episode]:
+            run = dataclasses.replace(player, max_steps=steps).play
+            jobs = [functools.partial(run, task=str(index), seed=str(index)) for index in range(count)]
+            return arena.scheduler(backbone, weights).run(jobs)
+
+        with watch.time("collect_warm_up"):
+            play(1, 1)
+        with watch.time("collect", workload.episodes * workload.decisions):
+            episodes = play(workload.episodes, workload.decisions)
+    assert all(len(step.draft.ids) == workload.draft for episode in episodes for step in episode.steps)
+
+    if train:
+        trainer, key = (Trainer(backbone.model, OBJECTIVE, experiment.optimizer.build(), mesh), jax.random.key(0))
+        state, trained = trainer.start(weights, {}), episodes[: workload.trained_episodes]
+        with watch.time("train_warm_up"):
+            (first, *_) = _batches(
+                [dataclasses.replace(trained[0], steps=trained[0].steps[:1])], prompts, experiment.packing
+            )
+            state, _ = jax.block_until_ready(trainer.step(state, backbone.frozen, first, 1e-5, key))
+        with watch.time("train", len(trained) * workload.decisions):
+            for batch in _batches(trained, prompts, experiment.packing):
+                state, metrics = trainer.step(state, backbone.frozen, batch, 1e-5, key)
+            assert metrics["skipped"] == 0
+    return watch | {
+        "peak_memory_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
+        "matmul_flops_per_second": flops.peak_flops(backbone.model.dtype),
+        "architecture": dataclasses.asdict(backbone.model.shape),
+    }
+
+
+if __name__ == "__main__":
+    serve(measure)

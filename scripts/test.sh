@@ -1,0 +1,9 @@
+#!/usr/bin/env bash
+# Sets up .venv and runs the linters and the tests. Arguments go to pytest.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+scripts/install.sh test
+.venv/bin/ruff check .
+.venv/bin/ruff format --check .
+.venv/bin/mypy
+exec .venv/bin/pytest --numprocesses 2 --dist loadgroup "$@"
