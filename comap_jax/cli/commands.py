@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import dataclasses
 import json
 import os
 import pathlib
@@ -11,6 +12,7 @@ from collections.abc import Iterator, Sequence
 import jax
 
 from comap_jax.cli import configuration
+from comap_jax.data.prompts import Prompting
 from comap_jax.data.shards import Trajectories
 from comap_jax.errors import UserError
 from comap_jax.training.arena import Arena
@@ -58,6 +60,9 @@ def evaluate(arguments: argparse.Namespace) -> None:
         trained = (workdir := Workdir(arguments.workdir)), workdir.choose_round(arguments.round)
     if arguments.model:
         bindings = [f"Model.pretrained = {arguments.model!r}", "Model.lora = @Lora()"]
+        # A from-scratch config's prompts are bare markers, which would tell a pretrained model nothing.
+        if arguments.config and configuration.load(arguments.config, [])[0].model.pretrained is None:
+            bindings += (f"Prompting.{name} = {value!r}" for name, value in dataclasses.asdict(Prompting()).items())
     configs = arguments.config if trained else arguments.config or ["base/pretrained"]
     experiment, _ = _configure(arguments, trained and trained[0], configs, bindings)
     with Arena(experiment) as arena:

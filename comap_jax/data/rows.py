@@ -3,8 +3,8 @@
 import dataclasses
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import numpy as np
 import jax
+import numpy as np
 from jaxtyping import Float, Int
 
 from comap_jax.data.prompts import Prompt

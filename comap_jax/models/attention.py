@@ -92,8 +92,9 @@ class TreeAttention:
 # differentiate in reverse, so the gradient is written out.
 
 
-def _first_visible(ends: Array, query_block: Array) -> Array:
-    return jnp.argmax(ends.max(axis=(1, 2)) > query_block * BLOCK)
+def _first_visible(ends: Array) -> Array:
+    """For each block of queries, the first block of keys that any of them sees."""
+    return jnp.argmax(ends.max(axis=(1, 2)) > BLOCK * jnp.arange(len(ends))[:, None], axis=1)
 
 
 def _mask(ends: Array, query_block: Array, key_block: Array) -> Mask:
@@ -108,13 +109,13 @@ def _tree_attention(queries: Array, keys: Array, values: Array, ends: Array) -> 
 
 
 def _forward(queries: Array, keys: Array, values: Array, ends: Array) -> tuple[Array, tuple[Array, ...]]:
-    keys_t = keys.mT
+    keys_t, first = keys.mT, _first_visible(ends)
 
     def attend(i: Array) -> tuple[Array, Array]:
         def block(j: Array) -> tuple[Transposed, Keys, Mask]:
             return keys_t[j], values[j], _mask(ends, i, j)
 
-        return attend_to_blocks(queries[i], block, _first_visible(ends, i), i + 1)
+        return attend_to_blocks(queries[i], block, first[i], i + 1)
 
     output, log_total = jax.lax.map(attend, jnp.arange(len(ends)))
     return output, (queries, keys, values, ends, output, log_total)
@@ -125,7 +126,7 @@ def _backward(saved: tuple[Array, ...], d_output: Array) -> tuple[Array, Array, 
     baseline = jnp.sum(d_output.astype(jnp.float32) * output, axis=-1, keepdims=True)
 
     # Transposing outside the loops leaves only plain products inside. The keys' and values' sums are transposed too.
-    keys_t, values_t = keys.mT, values.mT
+    keys_t, values_t, first = keys.mT, values.mT, _first_visible(ends)
 
     def visit_queries(d_memory: tuple[Array, Array], i: Array) -> tuple[tuple[Array, Array], Array]:
         query, d_out, normaliser, centre = queries[i], d_output[i], log_total[i], baseline[i]
@@ -142,7 +143,7 @@ def _backward(saved: tuple[Array, ...], d_output: Array) -> tuple[Array, Array, 
             )
 
         sums = (jnp.zeros(query.shape), *d_memory)
-        d_query, d_keys_t, d_values_t = jax.lax.fori_loop(_first_visible(ends, i), i + 1, visit_keys, sums)
+        d_query, d_keys_t, d_values_t = jax.lax.fori_loop(first[i], i + 1, visit_keys, sums)
         return (d_keys_t, d_values_t), d_query
 
     zero = jnp.zeros(keys_t.shape)

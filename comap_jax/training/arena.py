@@ -61,12 +61,14 @@ class Arena(contextlib.AbstractContextManager["Arena"]):
             :16
         ]
 
-    def scheduler(self, backbone: Backbone | None = None, weights: Weights | None = None) -> Scheduler:
+    def scheduler(
+        self, backbone: Backbone | None = None, weights: Weights | None = None, longer_by: int = 0
+    ) -> Scheduler:
         """A scheduler with empty caches, that samples from `weights`, or only steps environments."""
         batching, samplers = self.experiment.batching, {}
         if backbone and weights:
             mesh = sharding.sampling_mesh(backbone.model.shape.kv_heads)
-            frozen, length = sharding.place(backbone.frozen, mesh), self.experiment.prompting.context_length
+            frozen, length = sharding.place(backbone.frozen, mesh), self.experiment.prompting.context_length + longer_by
             for role in ROLES:
                 variables = frozen | sharding.place(weights_of(role, weights), mesh)
                 samplers[role] = Sampler(backbone.model, variables, batching, length, sharding.cache_sharding(mesh))

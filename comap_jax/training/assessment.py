@@ -9,6 +9,7 @@ from comap_jax.data.prompts import Prompting, Prompts
 from comap_jax.envs.protocol import Language
 from comap_jax.errors import UserError
 from comap_jax.evaluation.metrics import agent_metrics, world_model_metrics
+from comap_jax.models.tokenizer import Tokenizer
 from comap_jax.rollout.moves import Demonstration
 from comap_jax.training import lexicon
 from comap_jax.training.arena import Arena
@@ -36,7 +37,7 @@ def assess(
                 f"Only {len(others)} training tasks are left to show as examples. Lower --shots or --tasks."
             )
         examples = arena.scheduler().run([arena.demonstration(task, task, mistake_rate=0.0) for task in others])
-        prompting = _with_examples(prompting, examples, language)
+        prompting = _with_examples(prompting, examples, language, tokenizer)
     prompts = Prompts(prompting, tokenizer, language.instructions)
 
     backbone = Backbone(experiment.model, tokenizer, mesh)
@@ -45,17 +46,24 @@ def assess(
     else:
         weights = backbone.initial_weights(experiment.run.seed)
     with console.progress(f"{split}: evaluate", len(tasks)) as advance:
-        episodes = arena.scheduler(backbone, weights).run(arena.evaluation(prompts, tasks), advance)
-    scores = agent_metrics(episodes) | {"world_model_on_policy": world_model_metrics(episodes, language)}
+        scheduler = arena.scheduler(backbone, weights, prompting.context_length - experiment.prompting.context_length)
+        episodes = scheduler.run(arena.evaluation(prompts, tasks), advance)
+    scores = agent_metrics(episodes) | {"world_model": world_model_metrics(episodes, language)}
     return {"round": trained[1] if trained else None, "split": split, **scores}, episodes
 
 
-def _with_examples(prompting: Prompting, examples: Sequence[Demonstration], language: Language) -> Prompting:
+def _with_examples(
+    prompting: Prompting, examples: Sequence[Demonstration], language: Language, tokenizer: Tokenizer
+) -> Prompting:
+    """The context grows by the examples' length, so that they take no room from the history."""
     games = (
         language.opening(example.opening) + "".join(f"\n> {action}\n{reply}" for _, action, reply, _ in example.turns)
         for example in examples
     )
     text = "".join(f"An example of another game:\n{game}\n\n" for game in games)
     return dataclasses.replace(
-        prompting, policy_system=text + prompting.policy_system, world_system=text + prompting.world_system
+        prompting,
+        context_length=prompting.context_length + len(tokenizer.encode(text)),
+        policy_system=text + prompting.policy_system,
+        world_system=text + prompting.world_system,
     )

@@ -151,10 +151,15 @@ class Experiment:
     mesh: Mesh = dataclasses.field(default_factory=Mesh)
 
     def __post_init__(self) -> None:
-        if self.packing.row_length < self.prompting.context_length:
-            raise UserError("Packing.row_length must be at least Prompting.context_length.")
         if self.coaching.dagger and not self.credit.use_rewards:
             raise UserError("A reward-free run never asks the expert. Set Coaching.dagger = False.")
+
+    def check_trainable(self) -> None:
+        """Refuses what would only fail once training had begun. Evaluation does not care."""
+        if self.packing.row_length < self.prompting.context_length:
+            raise UserError("Packing.row_length must be at least Prompting.context_length.")
+        if not self.warmup_objective.learners or (self.rounds.count and not self.round_objective.learners):
+            raise UserError("Warmup.terms and Rounds.terms each need a term whose weight is not zero.")
 
     @property
     def warmup_objective(self) -> Objective:

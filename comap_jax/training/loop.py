@@ -39,6 +39,7 @@ class Loop:
 
         if experiment.run.profile not in (None, *(stage.name for stage in self.stages)):
             raise UserError(f"Run.profile must name a stage: {', '.join(stage.name for stage in self.stages)}.")
+        experiment.check_trainable()
         workdir.check(experiment)
         compilation.count()
         pretrained = check_model(experiment.model)
@@ -51,6 +52,9 @@ class Loop:
         forked = self._parent_weights(*parent) if parent and not workdir.checkpoints.rounds() else None
 
         workdir.claim(experiment, config, revisions, parent and f"{parent[0].path}:{parent[1]}")
+        for name in revisions:
+            if revisions[name] != workdir.manifest()["revisions"][0][name]:
+                console.say(f"Warning: this run began with other {name}. run.json records both revisions.")
         self.journal = Journal(workdir.path)
         if not saved:
             lexicon.save_tokenizer(tokenizer, workdir.tokenizer)

@@ -34,6 +34,8 @@ class Mesh:
     cpu_devices: int = 1
 
     def build(self, devices: Sequence[Any] | None = None) -> jax.sharding.Mesh:
+        if jax.process_count() > 1:
+            raise UserError("Runs on several hosts are not supported. Use a slice with one host, such as v5litepod-8.")
         devices = jax.devices() if devices is None else devices
         sizes: tuple[int, ...] = self.data, self.fsdp, self.tensor
         rest = len(devices) // max(1, math.prod(size for size in sizes if size != -1))

@@ -1,10 +1,12 @@
 """A run's folder: whose it is, and what has been finished in it."""
 
+import fcntl
 import importlib.metadata
 import json
 import os
 import pathlib
 import subprocess
+import weakref
 from typing import Any
 
 from etils import epath
@@ -62,6 +64,7 @@ class Workdir:
 
     def claim(self, experiment: Experiment, config: str, revisions: dict[str, Any], parent: str | None) -> None:
         """Records the experiment, and the revisions of what this launch runs on."""
+        self._lock()
         self.check(experiment)
         fresh = {
             "format_version": FORMAT_VERSION,
@@ -72,11 +75,25 @@ class Workdir:
         manifest: dict[str, Any] = self.manifest() if self.started else fresh
         if (launch := _code_revisions() | revisions) not in manifest["revisions"]:
             manifest["revisions"].append(launch)
+        self._write("run.json", manifest)
+        write_atomically(self.config, config)
+
+    def _lock(self) -> None:
+        """Keeps other runs out of a local folder. The system lets go when this process ends, however it does."""
+        if "://" in str(self.path):
+            return
         try:
-            self._write("run.json", manifest)
+            self.path.mkdir(parents=True, exist_ok=True)
+            descriptor = os.open(self.path / ".lock", os.O_CREAT | os.O_RDWR)
         except OSError as error:
             raise UserError(f"Cannot write to {self.path}: {error.strerror}. Choose another --workdir.") from error
-        write_atomically(self.config, config)
+        weakref.finalize(self, os.close, descriptor)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError as error:
+            raise UserError(f"Another run is using {self.path}. Stop it, or choose another --workdir.") from error
+        except OSError:
+            pass  # Some network and FUSE file systems have no locks.
 
     def rounds(self) -> list[dict[str, Any]]:
         """The results of the rounds evaluated so far."""

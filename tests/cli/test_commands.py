@@ -2,6 +2,7 @@
 
 import json
 import os
+import pathlib
 import shutil
 import signal
 import subprocess
@@ -16,8 +17,12 @@ from comap_jax.cli.main import main
 from comap_jax.data.shards import Trajectories
 from tests.bench import assert_trees_close
 
-SMOKE = ["--config", "smoke", "--set", "Run.shard_episodes = 128", "--set", "Run.log_steps = 5"]
+ROOT = pathlib.Path(__file__).parents[2]
+SMOKE = ["--config", "smoke"]
 ONE_DEVICE = {"JAX_NUM_CPU_DEVICES": "1", "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+
+# They share one run, so they share one worker.
+pytestmark = pytest.mark.xdist_group("commands")
 
 
 def start(*arguments, script="from comap_jax.cli.main import main; sys.exit(main())"):
@@ -82,12 +87,15 @@ def test_a_run_leaves_everything_that_a_workdir_promises(run):
     assert logged[len(logged) // 2] < 0.7 * logged[0]
 
 
-def test_killed_and_resumed_equals_uninterrupted(run, tmp_path):
+def test_killed_and_resumed_equals_uninterrupted(run, tmp_path, capsys):
     workdir = tmp_path / "run"
     arguments = ["train", *SMOKE, "--set", "Run.checkpoint_seconds = 0", "--workdir", workdir]
     process = start(*arguments)
     while process.poll() is None and not (workdir / "checkpoints" / "imitation_step_10").exists():
         time.sleep(0.01)
+    process.send_signal(signal.SIGSTOP)
+    assert main(list(map(str, arguments))) == 2
+    assert "Another run is using" in capsys.readouterr().err
     process.send_signal(signal.SIGKILL)
     process.communicate()
     assert not (workdir / "checkpoints" / "imitation").exists()
@@ -166,7 +174,7 @@ def test_an_untrained_hub_model_is_evaluated_with_examples(smollm2, tmp_path):
         "--set",
         "Prompting.draft_tokens = 4",
     ]
-    scores = json.loads(comap("eval", "--model", tmp_path, "--shots", 2, "--tasks", 2, *short))
+    scores = json.loads(comap("eval", "--model", tmp_path, "--config", "smoke", "--shots", 2, "--tasks", 2, *short))
     assert (scores["round"], scores["episodes"], scores["steps"]) == (None, 2, 2)
 
 
@@ -214,6 +222,15 @@ def test_another_experiment_a_missing_round_and_a_foreign_folder_are_refused(run
     (tmp_path / "thesis.tex").touch()
     assert main(["train", *SMOKE, "--workdir", str(tmp_path)]) == 2
     assert "is not empty" in capsys.readouterr().err
+
+
+def test_the_notebook_runs(copy, monkeypatch, capsys):
+    monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "1")
+    cells, scope = json.loads((ROOT / "notebooks" / "quickstart.ipynb").read_text())["cells"], {}
+    for cell in (cell for cell in cells if cell["cell_type"] == "code"):
+        exec("".join(cell["source"]), scope)
+        scope |= {"CONFIG": "smoke", "WORKDIR": str(copy)}
+    assert "without foresight" in capsys.readouterr().out
 
 
 def test_help_imports_nothing_heavy():
