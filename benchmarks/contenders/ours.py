@@ -38,7 +38,7 @@ OBJECTIVE = Objective((ExpertAction(1.0), RefinedAction(), NextState()))
 def _tokenizer(size: int) -> Tokenizer:
     """A word for each id. No token stops generation, so every length is forced."""
     vocabulary = {"<|end|>": 0} | {f"w{index}": index for index in range(1, size)}
-    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary))
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="w1"))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     template = "{% for message in messages %}{{ message.content }}<|end|>{% endfor %}"
     wrapped = transformers.PreTrainedTokenizerFast(
@@ -50,31 +50,28 @@ def _tokenizer(size: int) -> Tokenizer:
 
 
 def _experiment(workload: Workload, foresight: bool, slots: int) -> Experiment:
-    pretrained = (
-        Model(workload.model, lora=Lora(workload.rank, dropout=0.0), rematerialise=False)
-        if workload.model not in PRESETS
-        else None
-    )
+    pretrained = workload.model not in PRESETS
+    model = Model(workload.model, lora=Lora(workload.rank, dropout=0.0)) if pretrained else Model(preset=workload.model)
     # The template's one-token separators are counted within the instruction and the observation.
     prompting = Prompting(
-        *(
-            workload.history(workload.decisions + 4) // 64 * 64 + 128,
-            workload.draft,
-            workload.prediction,
-            0,
-            workload.refined,
-        ),
-        **dict.fromkeys(("policy_system", "world_system", "before_future", "before_hint", "after_hint"), ""),
+        context_length=workload.history(max(8, workload.decisions) + 4),
+        draft_tokens=workload.draft,
+        prediction_tokens=workload.prediction,
+        refined_tokens=workload.refined,
+        policy_system="",
+        world_system="",
+        before_future="",
         ask_refined=words(workload.instruction - 2, "instruction"),
     )
     return Experiment(
         agent=Comap(tau_p=0.0, tau_q=1.0) if foresight else React(),
         env=Env(max_steps=workload.decisions),
-        model=pretrained or Model(preset=workload.model, rematerialise=False),
+        model=dataclasses.replace(model, rematerialise=False),
         prompting=prompting,
         evaluation=Evaluation(temperature=workload.temperature, top_p=1.0),
-        batching=Batching(slots, lanes=min(slots, 32), prefill_length=16, prefill_lanes=32 if pretrained else 16),
-        packing=Packing(max(2048, prompting.context_length), batch_decisions=48),
+        # Pieces of 18 tokens waste little of a 36-token message.
+        batching=Batching(slots, lanes=min(slots, 32), prefill_length=18, prefill_lanes=min(slots, 16)),
+        packing=Packing(row_length=1792, batch_decisions=48),
     )
 
 

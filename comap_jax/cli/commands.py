@@ -61,10 +61,12 @@ def evaluate(arguments: argparse.Namespace) -> None:
     if arguments.model:
         bindings = [f"Model.pretrained = {arguments.model!r}", "Model.lora = @Lora()"]
         # A from-scratch config's prompts are bare markers, which would tell a pretrained model nothing.
-        if arguments.config and configuration.load(arguments.config, [])[0].model.pretrained is None:
+        if (
+            arguments.config
+            and configuration.load(arguments.config, [], default="base/pretrained")[0].model.pretrained is None
+        ):
             bindings += (f"Prompting.{name} = {value!r}" for name, value in dataclasses.asdict(Prompting()).items())
-    configs = arguments.config if trained else arguments.config or ["base/pretrained"]
-    experiment, _ = _configure(arguments, trained and trained[0], configs, bindings)
+    experiment, _ = _configure(arguments, trained and trained[0], "base/pretrained", bindings)
     with Arena(experiment) as arena:
         split = arguments.split or experiment.env.test_split
         limit = arguments.tasks or (experiment.evaluation.test_tasks if split == experiment.env.test_split else None)
@@ -78,14 +80,14 @@ COMMANDS = {"train": train, "collect": collect, "eval": evaluate}
 
 
 def _configure(
-    arguments: argparse.Namespace, base: Workdir | None, configs: Sequence[str], bindings: Sequence[str] = ()
+    arguments: argparse.Namespace, base: Workdir | None, default: str, bindings: Sequence[str] = ()
 ) -> tuple[Experiment, str]:
-    """The experiment made of a run's stored config, then `configs`, then the bindings."""
+    """The experiment made of a run's stored config, or of `default`, then the configs and bindings."""
     seed = [] if arguments.seed is None else [f"Run.seed = {arguments.seed}"]
     if base and not base.config.exists():
         raise UserError(f"{base.config} is missing. Give the run's configs with --config.")
     stored = base.config.read_text() if base else ""
-    experiment, config = configuration.load(configs, [*bindings, *arguments.set, *seed], stored)
+    experiment, config = configuration.load(arguments.config, [*bindings, *arguments.set, *seed], stored, default)
     _prepare_jax(experiment.mesh.cpu_devices)
     return experiment, config
 
@@ -114,7 +116,7 @@ def _loop(arguments: argparse.Namespace) -> Iterator[Loop]:
 
     # A fork's configs apply on top of its parent's. Otherwise configs, if given, are the whole experiment.
     base = workdir if workdir.started and not arguments.config else parent and parent[0]
-    experiment, config = _configure(arguments, base, arguments.config or ([] if base else [_DEFAULT_CONFIG]))
+    experiment, config = _configure(arguments, base, _DEFAULT_CONFIG)
     with Arena(experiment) as arena:
         yield Loop(arena, workdir, config, Console(), parent)
 

@@ -27,6 +27,7 @@ _PACKAGE = pathlib.Path(comap_jax.__file__).parent
 #: Inside the package once installed, and beside it in a checkout.
 CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 
+_METHOD = CONFIGS / "base" / "comap.gin"
 _SECTIONS: dict[str, Any] = {
     field.name: field.type for field in dataclasses.fields(Experiment) if field.name != "agent"
 }
@@ -46,15 +47,24 @@ def packaged() -> list[str]:
     return sorted(name for name in names if not name.startswith("base/"))
 
 
-def load(configs: Sequence[str], bindings: Sequence[str], stored: str = "") -> tuple[Experiment, str]:
-    """The experiment, and its operative config. It is `stored` or the defaults, then `configs`, then `bindings`."""
-    paths = [_find(config) for config in configs]
-    builders = _register()
-    gin.clear_config()
-    if stored:
+def load(
+    configs: Sequence[str], bindings: Sequence[str], stored: str = "", default: str = "quickstart"
+) -> tuple[Experiment, str]:
+    """The experiment, and its operative config: `stored` or the defaults, then `configs`, then `bindings`.
+
+    Configs that choose no model are overlays, and go on top of `default`.
+    """
+    paths, builders = [_find(config) for config in configs], _register()
+
+    def parse_files(*first: pathlib.Path) -> None:
+        gin.clear_config()
         _parse(stored, "the run's config.gin")
-    for path in paths if stored else [CONFIGS / "base" / "comap.gin", *paths]:
-        _parse_file(path)
+        for path in (*first, *paths):
+            _parse_file(path)
+
+    parse_files(*([] if stored else [_METHOD]))
+    if not {"pretrained", "preset"} & gin.get_bindings("Model", resolve_references=False).keys():
+        parse_files(_METHOD, _find(default))
     for binding in bindings:
         _parse(binding, f"--set {binding!r}")
     try:

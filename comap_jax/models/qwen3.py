@@ -3,6 +3,7 @@
 Its variables come in three collections: "params" (the backbone), "lora" and "head".
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -162,6 +163,21 @@ def token_logits(
     if token_count is None or token_count >= len(table):
         return logits
     return jnp.where(jnp.arange(len(table)) < token_count, logits, -1e30)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def merged_layers(params: Variables, adapters: Variables, lora: Lora) -> Variables:
+    """The layers of `params` with their adapters added in. In less than float32, much of an adapter rounds away."""
+
+    def merge(projection: Variables, adapter: Variables) -> Variables:
+        return projection | {
+            "kernel": projection["kernel"] + (adapter["a"] @ adapter["b"]).T * (lora.alpha / lora.rank)
+        }
+
+    return {
+        layer: params[layer] | {name: merge(params[layer][name], adapter) for name, adapter in own.items()}
+        for layer, own in adapters.items()
+    }
 
 
 def initial_head(shape: Architecture) -> Variables:

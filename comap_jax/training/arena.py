@@ -12,7 +12,7 @@ from comap_jax.data.episode import Episode
 from comap_jax.data.prompts import Prompts
 from comap_jax.envs.pool import Pool
 from comap_jax.errors import UserError
-from comap_jax.models.roles import ROLES, Weights, weights_of
+from comap_jax.models.roles import Weights
 from comap_jax.rollout import moves
 from comap_jax.rollout.episodes import Player
 from comap_jax.rollout.scheduler import Job, Scheduler
@@ -68,10 +68,9 @@ class Arena(contextlib.AbstractContextManager["Arena"]):
         batching, samplers = self.experiment.batching, {}
         if backbone and weights:
             mesh = sharding.sampling_mesh(backbone.model.shape.kv_heads)
-            frozen, length = sharding.place(backbone.frozen, mesh), self.experiment.prompting.context_length + longer_by
-            for role in ROLES:
-                variables = frozen | sharding.place(weights_of(role, weights), mesh)
-                samplers[role] = Sampler(backbone.model, variables, batching, length, sharding.cache_sharding(mesh))
+            model, roles = backbone.for_sampling(weights, mesh)
+            length, where = self.experiment.prompting.context_length + longer_by, sharding.cache_sharding(mesh)
+            samplers = {role: Sampler(model, variables, batching, length, where) for role, variables in roles.items()}
         return Scheduler(samplers, self._pool, batching.slots)
 
     def demonstration(self, task: str, seed: str, mistake_rate: float) -> Job[moves.Demonstration]:

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from comap_jax.errors import UserError
 from comap_jax.models import hub, pretrained
 from comap_jax.models.config import preset
-from comap_jax.models.qwen3 import Qwen3, Variables, initial_variables
-from comap_jax.models.roles import POLICY, Weights
+from comap_jax.models.qwen3 import Qwen3, Variables, initial_variables, merged_layers
+from comap_jax.models.roles import POLICY, ROLES, Weights, weights_of
 from comap_jax.models.tokenizer import Tokenizer
 from comap_jax.training import sharding
 from comap_jax.training.experiment import Model
@@ -61,6 +61,17 @@ class Backbone:
         shardings = sharding.weight_shardings({name: self.shapes[name] for name in drawn}, self._mesh)
         draw = jax.jit(functools.partial(self._draw, collections=drawn), out_shardings=shardings)
         return {POLICY: loaded | draw(jax.random.key(seed))}
+
+    def for_sampling(self, weights: Weights, mesh: jax.sharding.Mesh) -> tuple[Qwen3, dict[str, Variables]]:
+        """The model to sample from, and each role's variables on `mesh`."""
+        model, (frozen, weights) = self.model, sharding.place((self.frozen, weights), mesh)
+        roles = {role: frozen | weights_of(role, weights) for role in ROLES}
+        if model.lora is None or model.dtype != jnp.float32 or jax.default_backend() != "cpu":
+            return model, roles
+        # On CPU the adapters' small products are slow, and memory is cheap.
+        for variables in roles.values():
+            variables["params"] = frozen["params"] | merged_layers(frozen["params"], variables.pop("lora"), model.lora)
+        return model.clone(lora=None), roles
 
     def _draw(self, key: jax.Array, collections: tuple[str, ...]) -> Variables:
         variables = initial_variables(self.model, key)

@@ -120,7 +120,7 @@ class Loop:
 
     def _evaluate(self, stage: Stage) -> dict[str, Any]:
         """Plays the development and test tasks. The world model is scored on the same transitions every round."""
-        settings, language, store = (self.experiment.evaluation, self.arena.env.language, self.workdir.trajectories)
+        settings, language, store = self.experiment.evaluation, self.arena.env.language, self.workdir.trajectories
         dev_tasks = self.arena.tasks(DEV)
         tasks = dev_tasks + self.arena.tasks(self.experiment.env.test_split)[: settings.test_tasks]
         first = (
@@ -132,7 +132,7 @@ class Loop:
         scheduler = self.arena.scheduler(self.backbone, self._weights(stage.name))
         with self.console.progress(f"{stage.name}: evaluate", len(jobs)) as advance:
             episodes = scheduler.run(jobs, advance)
-        dev, test, fixed = (episodes[: len(dev_tasks)], episodes[len(dev_tasks) : len(tasks)], episodes[len(tasks) :])
+        dev, test, fixed = episodes[: len(dev_tasks)], episodes[len(dev_tasks) : len(tasks)], episodes[len(tasks) :]
         store.keep(f"dev_{stage.name}", dev)
         store.keep(f"test_{stage.name}", test)
         result = {

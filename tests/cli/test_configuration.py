@@ -54,3 +54,7 @@ def test_a_bad_file_is_named_with_its_cause(tmp_path, text, message):
     (tmp_path / "mine.gin").write_text(text)
     with pytest.raises(UserError, match=message):
         configuration.load([str(tmp_path / "mine.gin")], [])
+
+
+def test_an_overlay_alone_goes_on_top_of_the_quickstart():
+    assert configuration.load(["reward_free"], []) == configuration.load(["quickstart", "reward_free"], [])
