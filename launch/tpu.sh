@@ -20,7 +20,7 @@ Usage: launch/tpu.sh VERB NAME [OPTION]... [-- MORE]
 
   train      SLICE RUN SUPERVISOR  queue, set up, check, train through preemptions, delete the slice
   sweep      SLICE RUN SUPERVISOR  the same for every --each CONFIG and --seed N, on --max-slices N (2)
-  gke        SLICE RUN             build --image IMAGE, and submit it to --cluster CLUSTER with xpk
+  gke        SLICE RUN             build --image REGISTRY/IMAGE, and submit it to --cluster CLUSTER
   create     SLICE                 queue for a slice, and wait for it
   setup      RUN                   bring code, packages, weights and data to every worker
   selfcheck  RUN                   set up, then try the kernel, weights, bucket and a restore

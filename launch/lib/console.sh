@@ -3,7 +3,7 @@
 # A dry run's commands go here, even from inside $(...).
 exec 3>&1
 
-say() { printf '%s %s: %s\n' "$(date +%H:%M:%S)" "$name" "$*" >&2; }
+say() { printf '%s %s: %s\n' "$(date +%H:%M:%S)" "$name${dry_run:+ (dry run)}" "$*" >&2; }
 
 fail() {
   printf 'tpu.sh: error: %s\n' "$*" >&2

@@ -1,7 +1,9 @@
 # Runs on a GKE cluster that xpk made. Kubernetes does the supervising there.
 
 submit_workload() {
-  [[ ! $HF_TOKEN ]] || say "HF_TOKEN stays here, since xpk would show it in the manifest. Give a gated model as a folder."
+  # A node that has seen a tag does not pull it again, and would start the run that it held then.
+  image+=:$name-$owner
+  [[ ! ${HF_TOKEN:+set} ]] || say "HF_TOKEN stays here, since xpk would show it. A gated model needs a folder."
   cp "$extras/job-0" "$extras/job"
   perform docker build --platform=linux/amd64 --file="$launch/Dockerfile" --tag="$image" "$stage/code" ||
     fail "Could not build $image."

@@ -86,14 +86,16 @@ check_variable() {
 check_options() {
   if takes --topology; then choose_accelerator; fi
   if takes --workdir; then
-    [[ $workdir =~ ^gs://[^/]+(/.+)?$ ]] || refuse "Give --workdir gs://BUCKET/RUN. A worker's disk goes with its slice."
+    [[ $workdir =~ ^gs://[^/]+(/.+)?$ ]] || refuse "Give --workdir gs://BUCKET/RUN. A slice's disks do not last."
     [[ ${init_from:-gs://} == gs://* ]] || refuse "--init-from must be on gs://, where the workers can read it."
   fi
   [[ $verb == sweep ]] || ((${#seeds[@]} < 2)) || refuse "Only 'sweep' takes more than one --seed."
   [[ $verb != sweep ]] || ((max_slices >= slices)) || refuse "--max-slices must be at least --slices."
-  [[ $verb != gke || ($cluster && $image) ]] || refuse "'gke' needs --cluster CLUSTER and --image REGISTRY/IMAGE:TAG."
+  [[ $verb != gke || ($cluster && $image) ]] || refuse "'gke' needs --cluster CLUSTER and --image REGISTRY/IMAGE."
+  [[ ${image##*/} != *[:@]* ]] || refuse "Give --image without a tag. Each submission gets a new one."
   [[ $worker =~ ^(all|([0-9]+:)?[0-9]+)$ ]] || refuse "--worker is N, SLICE:N or all, not '$worker'."
   [[ $verb$worker != sshall ]] || ((${#more[@]})) || refuse "--worker all needs a command, after --."
+  [[ $follow$worker != yesall ]] || refuse "--follow takes one worker at a time."
 
   require_program gcloud
   if [[ $verb == gke ]]; then require_program docker && require_program xpk; fi

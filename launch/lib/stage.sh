@@ -101,7 +101,7 @@ stage_job() {
   training=(${seed:+--seed "$seed"} ${init_from:+--init-from "$init_from"})
   commit=$(git -C "$launch" describe --always --dirty 2>/dev/null) || commit=unknown
   save_variables workdir cache commit packages weights data benchmark arguments training selfcheck >"$extras/job-$job"
-  [[ ! $dry_run ]] || show "#" every worker: comap train --distributed "${arguments[@]}" "${training[@]}"
+  [[ ! $dry_run ]] || show comap train --distributed "${arguments[@]}" "${training[@]}"
 }
 
 # If setting $2 names a folder, sets variable $1 to its copy in the bucket, and points the setting at the workers' copy.

@@ -24,7 +24,10 @@ on_chosen_workers() {
   local index=0
   [[ $worker != *:* ]] || index=$((10#${worker%:*}))
   [[ ${nodes[index]} || $dry_run ]] || refuse "$name has no slice $index. It has ${#nodes[@]}, counted from 0."
-  if [[ $worker == all ]]; then each_node ssh_to all "$1"; else ssh_to "${nodes[index]:-$name-$index}" "${worker#*:}" "$1"; fi
+  case $worker in
+    all) each_node ssh_to all "$1" ;;
+    *) ssh_to "${nodes[index]:-$name-$index}" "${worker#*:}" "$1" ;;
+  esac
 }
 
 # Only fixed words ever go into a remote command. What the user typed travels in files.
@@ -68,5 +71,6 @@ set_up_workers() {
   on_workers "mkdir -p -m 700 comap-inbox" &&
     offer_ssh_key &&
     each_node copy_to &&
-    on_workers "sudo install -D -t $WORKER_HOME comap-inbox/worker.sh && $(worker_command setup comap-inbox "$owner" "$1")"
+    on_workers "sudo install -D -t $WORKER_HOME comap-inbox/worker.sh && \
+$(worker_command setup comap-inbox "$owner" "$1")"
 }

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -32,12 +33,18 @@ class Cloud:
             "CLOUD": str(self.folder),
             "STAND_INS": str(STAND_INS),
         }
+        # A worker's sleeps are cut to a hundredth, which must still leave a busy machine time to stop a job.
+        self.limit("worker.sh", "SECONDS_TO_SAVE", 1000)
         self.started = []
         self.behave("")
 
     def behave(self, cases):
         """Shell cases on "VERB WORKER LAUNCH", such as "train 0 1", that say what comap does. Otherwise it succeeds."""
         self.write("script", f"case $step in {cases} esac")
+
+    def limit(self, script, constant, value):
+        path = self.checkout / "launch" / script
+        path.write_text(re.sub(rf"{constant}=\d+", f"{constant}={value}", path.read_text()))
 
     def write(self, name, text):
         (self.folder / name).write_text(text)

@@ -6,7 +6,7 @@ import tarfile
 import pytest
 
 RUN = ("--workdir", "gs://bucket/run")
-GKE = ("--topology", "v5e-16", "--cluster", "lab", "--image", "registry.example/comap:1", *RUN)
+GKE = ("--topology", "v5e-16", "--cluster", "lab", "--image", "registry.example/comap", *RUN)
 BINDINGS = [
     "Rounds.count = 5",
     """Prompting.policy_system = "It's $HOME, `id` and $(id);  \\"two\\" \\\\ & * ~ !" """,
@@ -90,8 +90,9 @@ def test_gke_carries_the_bindings_in_the_image_and_no_token(cloud):
     cloud.tpu("gke", *GKE, "--slices", "2", *SETS)
     assert cloud.arguments("selfcheck") == [["selfcheck", "--distributed", *SETS, *RUN]]
     assert cloud.arguments() == [["train", "--distributed", *SETS, *RUN]]
-    assert cloud.calls("docker push") == [["docker", "push", "registry.example/comap:1"]]
-    assert {"--tpu-type=v5litepod-16", "--num-slices=2"} <= set(cloud.calls("xpk")[0])
+    image = cloud.calls("docker push")[0][-1]
+    assert image.startswith("registry.example/comap:pod-")
+    assert {"--tpu-type=v5litepod-16", "--num-slices=2", f"--docker-image={image}"} <= set(cloud.calls("xpk")[0])
     assert subprocess.run(["grep", "-rq", TOKEN, cloud.folder]).returncode == 1
 
 

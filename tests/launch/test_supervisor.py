@@ -50,7 +50,18 @@ def test_when_a_worker_dies_the_others_are_stopped_and_all_resume(cloud, death):
     assert len(cloud.calls("queued-resources create")) == 1
 
 
+def test_a_worker_that_outlasts_the_others_and_ignores_sigterm_is_killed(cloud):
+    cloud.limit("lib/supervisor.sh", "STRAGGLING_POLLS", 4)
+    cloud.limit("worker.sh", "SECONDS_TO_SAVE", 2)
+    cloud.behave("""
+        'train 0 1') until [[ -e $CLOUD/hanging-pod.1 ]]; do sleep 1; done ;;
+        'train 1 1') trap '' TERM; hang ;;""")
+    assert "Failure 1: crashed" in cloud.train()
+    assert len(cloud.launches()) >= 4
+
+
 def test_a_slice_with_an_unreachable_worker_is_replaced(cloud):
+    cloud.limit("lib/supervisor.sh", "SILENT_POLLS", 2)
     cloud.behave("'train 0 1') hang ;; 'train 1 1') touch ~/down ;;")
     assert "unreachable" in cloud.train()
     assert len(cloud.calls("queued-resources create")) == 2
@@ -159,6 +170,8 @@ def test_a_sweep_keeps_to_its_cap_and_survives_a_bad_run(cloud):
         for _ in range(2)
     ]
     outcomes = ("finished", "finished", "refused", "finished")
-    assert output.split()[-8:] == [word for run, outcome in zip(runs, outcomes, strict=True) for word in (outcome, run[2])]
+    assert output.split()[-8:] == [
+        word for run, outcome in zip(runs, outcomes, strict=True) for word in (outcome, run[2])
+    ]
     assert max(map(int, cloud.lines("held"))) == 3
     assert cloud.slices() == []

@@ -13,10 +13,12 @@ SLICE, RUN = "--topology v5e-16", "--workdir gs://bucket/run"
 def test_the_scripts_pass_shellcheck():
     shellcheck = shutil.which("shellcheck", path=Path(sys.executable).parent) or shutil.which("shellcheck")
     assert shellcheck, "Install the test extra."
-    scripts = sorted(LAUNCH.glob("*.sh"))
     assert all(f"lib/{part.name}" in (LAUNCH / "tpu.sh").read_text() for part in LAUNCH.glob("lib/*.sh"))
-    checked = subprocess.run([shellcheck, "--check-sourced", *scripts], capture_output=True, text=True)
-    assert checked.returncode == 0, checked.stdout + checked.stderr
+    # tpu.sh brings in all of lib/, which takes too long to check twice.
+    others = [script for script in LAUNCH.glob("*.sh") if script.name != "tpu.sh"]
+    for arguments in (["--check-sourced", LAUNCH / "tpu.sh"], ["--norc", "--exclude=SC1091", *others]):
+        checked = subprocess.run([shellcheck, *arguments], capture_output=True, text=True)
+        assert checked.returncode == 0, checked.stdout + checked.stderr
 
 
 def test_a_slice_by_hand(cloud):
@@ -102,6 +104,7 @@ def test_a_dry_run_shows_its_commands_and_calls_nothing(cloud, line, shown):
         (f"sweep {SLICE} {RUN} --seed 1 --seed 1", "would share"),
         (f"sweep {SLICE} {RUN} --slices 3", "--max-slices"),
         (f"gke {SLICE} {RUN}", "--cluster"),
+        (f"gke {SLICE} {RUN} --cluster lab --image comap:1", "without a tag"),
         ("status --spot", "takes no '--spot'"),
         ("ssh --worker all", "needs a command"),
     ],
