@@ -75,7 +75,7 @@ def test_folders_of_weights_and_data_arrive_again_after_a_preemption(cloud, tmp_
     write(tmp_path / "my model/model.safetensors", "weights")
     write(cloud.folder / "buckets/bucket/games/train/game", "game")
     folders = ("--set", "Model.pretrained = '~/my model'", "--set", 'Env.data_dir="gs://bucket/games"')
-    cloud.behave("'train 0 1') become 'SUSPENDED|SERVICE' ;;")
+    cloud.behave("'train 0 1') preempt ;;")
     cloud.train("--config", "alfworld_qwen3_4b", *folders)
 
     assert [(disk / "weights/model.safetensors").read_text() for disk in cloud.disks()] == ["weights"] * 4

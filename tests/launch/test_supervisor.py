@@ -24,9 +24,9 @@ def test_it_waits_in_the_queue_checks_trains_and_deletes(cloud):
 def test_a_preemption_costs_no_retry_and_the_new_slice_gets_the_same_code(cloud):
     code = cloud.checkout / "mine.py"
     code.write_text("as launched")
-    # The job dies first, and Google is out of reach for a while before it reports why.
+    # Google is also out of reach for a while, which must not pass for a deleted slice.
     cloud.behave(f"""
-        'train 0 1') echo edited >'{code}'; seq 3 >"$CLOUD/offline"; become 'SUSPENDED|SERVICE'; exit 134 ;;
+        'train 0 1') echo edited >'{code}'; seq 3 >"$CLOUD/offline"; preempt ;;
         'train 1 1') hang ;;""")
     cloud.tpu("train", *SLICE, *RUN, "--spot", "--retries", "0")
 
@@ -137,7 +137,7 @@ def test_the_same_command_takes_over_from_a_running_supervisor(cloud):
 
 def test_a_detached_supervisor_needs_nothing_from_the_laptop(cloud):
     cloud.environment["HF_TOKEN"] = "hf_secret"
-    cloud.behave("'train 0 1') until [[ -e $CLOUD/laptop-gone ]]; do sleep 1; done; become 'SUSPENDED|SERVICE' ;;")
+    cloud.behave("'train 0 1') until [[ -e $CLOUD/laptop-gone ]]; do sleep 1; done; preempt ;;")
     cloud.train("--detach", "--reserved", "--set", "Env.name = '$HOME'", "--", "--network=lab")
     assert list(cloud.folder.parent.glob("comap.*")) == []
     cloud.checkout.rename(cloud.checkout.with_name("closed lid"))
