@@ -10,8 +10,8 @@ import jax
 _CPU_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_DOT"}
 
 
-def jit(function: Callable[..., Any], **settings: Any) -> Any:
-    return jax.jit(function, compiler_options=_options(), **settings)
+def jit(function: Callable[..., Any], platform: str, **settings: Any) -> Any:
+    return jax.jit(function, compiler_options=_cpu_options() if platform == "cpu" else None, **settings)
 
 
 def count() -> int:
@@ -32,9 +32,7 @@ def _compiled() -> list[float]:
 
 
 @functools.cache
-def _options() -> dict[str, Any] | None:
-    if jax.default_backend() != "cpu":
-        return None
+def _cpu_options() -> dict[str, Any] | None:
     try:
         jax.jit(lambda: 0, compiler_options=_CPU_OPTIONS).lower().compile()
     except jax.errors.JaxRuntimeError:  # The option is experimental, and another XLA may not know it.

@@ -2,6 +2,7 @@
 
 import os
 import pathlib
+import uuid
 
 from etils import epath
 
@@ -13,7 +14,7 @@ def write_atomically(path: epath.Path, content: bytes | str) -> None:
         path.write_bytes(data)
         return
     # The name is unlike the final one, so that no pattern for finished files matches it.
-    unfinished = pathlib.Path(path.parent, f".unfinished-{os.getpid()}")
+    unfinished = pathlib.Path(path.parent, f".unfinished-{uuid.uuid4().hex}")
     with unfinished.open("wb") as file:
         file.write(data)
         file.flush()

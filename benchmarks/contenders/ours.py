@@ -66,7 +66,7 @@ def _experiment(workload: Workload, foresight: bool, slots: int) -> Experiment:
     return Experiment(
         agent=Comap(tau_p=0.0, tau_q=1.0) if foresight else React(),
         env=Env(max_steps=workload.decisions),
-        model=dataclasses.replace(model, rematerialise=False),
+        model=dataclasses.replace(model, rematerialise="nothing"),
         prompting=prompting,
         evaluation=Evaluation(temperature=workload.temperature, top_p=1.0),
         # Pieces of 18 tokens waste little of a 36-token message.
@@ -109,16 +109,16 @@ def measure(workload: Workload, foresight: bool = True, train: bool = True, slot
     assert all(len(step.draft.ids) == workload.draft for episode in episodes for step in episode.steps)
 
     if train:
-        trainer, key = (Trainer(backbone.model, OBJECTIVE, experiment.optimizer.build(), mesh), jax.random.key(0))
+        trainer = Trainer(backbone.model, OBJECTIVE, experiment.optimizer.build())
         state, trained = trainer.start(weights, {}), episodes[: workload.trained_episodes]
         with watch.time("train_warm_up"):
             (first, *_) = _batches(
                 [dataclasses.replace(trained[0], steps=trained[0].steps[:1])], prompts, experiment.packing
             )
-            state, _ = jax.block_until_ready(trainer.step(state, backbone.frozen, first, 1e-5, key))
+            state, _ = jax.block_until_ready(trainer.step(state, backbone.frozen, first, 1e-5, 0))
         with watch.time("train", len(trained) * workload.decisions):
             for batch in _batches(trained, prompts, experiment.packing):
-                state, metrics = trainer.step(state, backbone.frozen, batch, 1e-5, key)
+                state, metrics = trainer.step(state, backbone.frozen, batch, 1e-5, 0)
             assert metrics["skipped"] == 0
     return watch | {
         "peak_memory_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,

@@ -4,14 +4,13 @@ import argparse
 import contextlib
 import dataclasses
 import json
-import os
 import pathlib
 import re
 from collections.abc import Iterator, Sequence
 
 import jax
 
-from comap_jax.cli import configuration
+from comap_jax.cli import configuration, runtime
 from comap_jax.data.prompts import Prompting
 from comap_jax.data.shards import Trajectories
 from comap_jax.errors import UserError
@@ -20,6 +19,7 @@ from comap_jax.training.assessment import assess
 from comap_jax.training.console import Console
 from comap_jax.training.experiment import Experiment
 from comap_jax.training.loop import Loop
+from comap_jax.training.selfcheck import SelfCheck
 from comap_jax.training.workdir import Workdir
 
 _DEFAULT_CONFIG = "quickstart"
@@ -76,7 +76,31 @@ def evaluate(arguments: argparse.Namespace) -> None:
     print(json.dumps(scores, indent=2))
 
 
-COMMANDS = {"train": train, "collect": collect, "eval": evaluate}
+def selfcheck(arguments: argparse.Namespace) -> None:
+    workdir = _workdir(arguments)
+    experiment, _ = _configure(
+        arguments, workdir if workdir.started and not arguments.config else None, _DEFAULT_CONFIG
+    )
+    SelfCheck(experiment, workdir).run(_console())
+
+
+def plan(arguments: argparse.Namespace) -> None:
+    from comap_jax.planning import plan, text, topologies, workload  # Pallas is slow to import.
+
+    jax.config.update("jax_platforms", "cpu")
+    topology = topologies.Topology.named(arguments.topology, arguments.slices)
+    stored = Workdir(arguments.workdir) if arguments.workdir else None
+    experiment, _ = _configure(arguments, stored, _DEFAULT_CONFIG)
+    jax.config.update("jax_enable_compilation_cache", False)  # A program for absent chips cannot be loaded again.
+    result = plan.Planner(experiment, topology, workload.Workload(*arguments.episode)).plan()
+    print(json.dumps(result, indent=2) if arguments.json else text.describe(result))
+
+
+COMMANDS = {"train": train, "collect": collect, "eval": evaluate, "selfcheck": selfcheck, "plan": plan}
+
+
+def _console() -> Console:
+    return Console(quiet=jax.process_index() != 0)
 
 
 def _configure(
@@ -88,25 +112,19 @@ def _configure(
         raise UserError(f"{base.config} is missing. Give the run's configs with --config.")
     stored = base.config.read_text() if base else ""
     experiment, config = configuration.load(arguments.config, [*bindings, *arguments.set, *seed], stored, default)
-    _prepare_jax(experiment.mesh.cpu_devices)
+    runtime.start(experiment.mesh.cpu_devices, getattr(arguments, "distributed", None))
     return experiment, config
 
 
-def _prepare_jax(cpu_devices: int) -> None:
-    """Sets what the user has not: JAX's own environment variables win."""
-    if jax.config.values["jax_compilation_cache_dir"] is None:
-        cache = pathlib.Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "comap_jax").expanduser()
-        jax.config.update("jax_compilation_cache_dir", str(cache))
-    if cpu_devices > 1 and jax.config.values["jax_num_cpu_devices"] < 0:
-        with contextlib.suppress(RuntimeError):  # In a notebook, JAX may have started already.
-            jax.config.update("jax_num_cpu_devices", cpu_devices)
+def _workdir(arguments: argparse.Namespace) -> Workdir:
+    names = [pathlib.Path(config).stem for config in arguments.config or [_DEFAULT_CONFIG]]
+    names += [f"seed{arguments.seed}"] if arguments.seed else []
+    return Workdir(arguments.workdir or pathlib.Path("runs", "-".join(names)))
 
 
 @contextlib.contextmanager
 def _loop(arguments: argparse.Namespace) -> Iterator[Loop]:
-    names = [pathlib.Path(config).stem for config in arguments.config or [_DEFAULT_CONFIG]]
-    names += [f"seed{arguments.seed}"] if arguments.seed else []
-    workdir = Workdir(arguments.workdir or pathlib.Path("runs", "-".join(names)))
+    workdir = _workdir(arguments)
     source = arguments.init_from or (
         workdir.started and not workdir.checkpoints.rounds() and workdir.manifest()["parent"]
     )
@@ -118,7 +136,7 @@ def _loop(arguments: argparse.Namespace) -> Iterator[Loop]:
     base = workdir if workdir.started and not arguments.config else parent and parent[0]
     experiment, config = _configure(arguments, base, _DEFAULT_CONFIG)
     with Arena(experiment) as arena:
-        yield Loop(arena, workdir, config, Console(), parent)
+        yield Loop(arena, workdir, config, _console(), parent)
 
 
 def _parent(source: str) -> tuple[Workdir, int]:

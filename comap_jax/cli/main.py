@@ -1,11 +1,14 @@
 """Parses the command line. The heavy imports wait until a command runs, so that --help is quick."""
 
 import argparse
+import os
+import signal
 import sys
+import traceback
 from collections.abc import Callable, Sequence
 
 import comap_jax
-from comap_jax.errors import UserError
+from comap_jax.errors import Stopped, UserError
 
 
 def _at_least(floor: int) -> Callable[[str], int]:
@@ -39,11 +42,21 @@ def _parser() -> argparse.ArgumentParser:
         return sub
 
     own = "where the run lives; running again resumes it (default: runs/<configs>)"
-    for sub in (
-        command("train", "Warm up, then collect, train and evaluate for each round.", own),
-        command("collect", "Collect the episodes that a run's next stage will train on.", own),
-    ):
+    train = command("train", "Warm up, then collect, train and evaluate for each round.", own)
+    collect = command("collect", "Collect the episodes that a run's next stage will train on.", own)
+    selfcheck = command(
+        "selfcheck", "Try the kernel, the weights, the workdir's storage and a restore.", "a run's place"
+    )
+    for sub in (train, collect):
         sub.add_argument("--init-from", metavar="WORKDIR[:ROUND]", help="fork a round of another run as the warm-up")
+    for sub in (train, collect, selfcheck):
+        sub.add_argument(
+            "--distributed",
+            nargs="?",
+            const="auto",
+            metavar="HOST:PORT,COUNT,RANK",
+            help="run as one of several hosts; a TPU pod needs no value",
+        )
 
     sub = command("eval", "Score a round of a run, or an untrained model, and print JSON.", "the run to evaluate")
     sub.add_argument("--round", metavar="N|best|latest", help="best is by the development split (default: latest)")
@@ -52,19 +65,56 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument("--tasks", type=_at_least(1), metavar="N", help="play only this many tasks")
     sub.add_argument("--shots", type=_at_least(0), default=0, metavar="N", help="demonstrations to put in the prompt")
     sub.add_argument("--save", metavar="DIR", help="also write the episodes to this new folder, as TFRecords")
+
+    sub = command(
+        "plan", "Compile for a TPU slice, without one, and say whether it fits.", "a run whose config to plan"
+    )
+    sub.add_argument("--topology", required=True, metavar="SLICE", help="such as v5e-16, v6e-8, v4-32 or v5p-8")
+    sub.add_argument("--slices", type=_at_least(1), default=1, metavar="N", help="how many such slices")
+    sub.add_argument(
+        "--episode",
+        type=_at_least(1),
+        nargs=4,
+        default=(),
+        metavar=("STEPS", "OPENING", "ACTION", "OBSERVATION"),
+        help="a typical episode's steps and its messages' tokens, for the estimates (default: 16 96 10 32)",
+    )
+    sub.add_argument("--json", action="store_true", help="print JSON")
+
+    actions = commands.add_parser("data", help="Get a benchmark's data.").add_subparsers(dest="action", required=True)
+    sub = actions.add_parser("fetch", help="Download it from its official source, and print its folder.")
+    sub.add_argument("name", help="the benchmark, such as alfworld")
+    sub.add_argument("--to", metavar="DIR", help="default: where the benchmark looks for it")
+    sub.add_argument("--source", metavar="URL", help="a mirror of the official source")
     return parser
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    try:
+        if arguments.command == "data":
+            from comap_jax.envs import downloads
+
+            print(downloads.fetch(arguments.name, arguments.to, arguments.source))
+        else:
+            from comap_jax.cli import commands
+
+            commands.COMMANDS[arguments.command](arguments)
+    except UserError as error:
+        print(f"comap: error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt as stop:
+        print("comap: stopped. The same command resumes.", file=sys.stderr)
+        return 128 + (stop.signal_number if isinstance(stop, Stopped) else signal.SIGINT)
+    return 0
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     try:
-        from comap_jax.cli import commands
-
-        commands.COMMANDS[arguments.command](arguments)
-    except UserError as error:
-        print(f"comap: error: {error}", file=sys.stderr)
-        return 2
-    except KeyboardInterrupt:
-        print("comap: interrupted. The same command resumes from the last checkpoint.", file=sys.stderr)
-        return 130
-    return 0
+        return _run(arguments)
+    except Exception:
+        if not getattr(arguments, "distributed", None):
+            raise
+        # An orderly exit would wait for the other hosts, which are waiting for this one.
+        traceback.print_exc()
+        os._exit(1)

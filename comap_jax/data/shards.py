@@ -32,10 +32,10 @@ class Trajectories:
         write_atomically(path, tfrecord.frame(map(schema.encode, episodes)))
 
     def read(self, path: epath.Path) -> list[Episode]:
-        """The episodes in a shard of a finished split."""
+        """The episodes in a shard. Those of a finished split are counted against its metadata."""
         split, index = re.findall(rf"{_NAME}-(\w+)\.tfrecord-(\d+)", path.name)[0]
-        records, expected = list(_records(path)), self.splits()[split][int(index)]
-        if len(records) != expected:
+        records, lengths = list(_records(path)), self.splits().get(split)
+        if lengths and len(records) != (expected := lengths[int(index)]):
             raise UserError(
                 f"{path} should hold {expected} episodes, and holds {len(records)}. Restore it from a copy."
             )

@@ -1,64 +1,33 @@
-"""Attention over rows that hold trees of tokens, skipping the blocks that no query sees.
+"""How a layer's queries reach keys: within a row when training, through a cache when sampling."""
 
-A row lists its trees depth first, so a token's descendants follow it in one run. `ends[k]` is where that
-run stops, and query q sees key k exactly when k <= q < ends[k]. A causal row has ends = length.
-"""
-
-from collections.abc import Callable
+import importlib
 from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
 from flax import struct
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Int
 
-BLOCK = 64
-_HIDDEN = -1e30  # Finite, so that a block with no visible key gives no NaN.
+from comap_jax import sharding
+from comap_jax.models import kernels
+from comap_jax.models.execution import Execution
+from comap_jax.models.kernels import Ends, Keys, Queries
 
-# Queries are grouped under their key-value head, and the group is folded into the query axis: both
-# products are then plain batched matrix products.
-Queries = Float[Array, "batch kv_heads queries*group head_dim"]
-Keys = Float[Array, "batch kv_heads keys head_dim"]
-#: Keys as the right operand of a product wants them.
-Transposed = Float[Array, "batch kv_heads head_dim keys"]
-Mask = Bool[Array, "batch queries keys"]
+KERNELS = ("blocks", "pallas", "cudnn")
 
 
 class Attention(Protocol):
-    """How a layer's queries reach keys: within a row when training, through a cache when sampling."""
-
     @property
     def positions(self) -> Int[Array, "batch length"]: ...
 
-    def __call__(self, queries: Queries, keys: Keys, values: Keys, cache: Any) -> tuple[Queries, Any]: ...
+    def __call__(
+        self, queries: Queries, keys: Keys, values: Keys, cache: Any, layer: Array, execution: Execution
+    ) -> tuple[Queries, Any]: ...
 
 
-def _product(left: Array, right: Array) -> Array:
-    return jnp.matmul(left, right, preferred_element_type=jnp.float32)
-
-
-def _scores(queries: Queries, keys: Transposed, mask: Mask) -> Array:
-    bias = jnp.repeat(jnp.where(mask, 0.0, _HIDDEN), queries.shape[2] // mask.shape[1], axis=1)
-    return _product(queries, keys) + bias[:, None]
-
-
-def attend_to_blocks(
-    queries: Queries, block: Callable[[Array], tuple[Transposed, Keys, Mask]], first: Array | int, stop: Array
-) -> tuple[Queries, Float[Array, "batch kv_heads queries*group 1"]]:
-    """Softmax attention over `block(first)` ... `block(stop - 1)`, and the log of its normaliser."""
-
-    def absorb(index: Array, running: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        output, total, peak = running
-        keys, values, mask = block(index)
-        scores = _scores(queries, keys, mask)
-        new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
-        weights, fade = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
-        output = output * fade + _product(weights.astype(values.dtype), values)
-        return output, total * fade + weights.sum(-1, keepdims=True), new_peak
-
-    zero = jnp.zeros((*queries.shape[:-1], 1))
-    output, total, peak = jax.lax.fori_loop(first, stop, absorb, (jnp.zeros(queries.shape), zero, zero + _HIDDEN))
-    return (output / total).astype(queries.dtype), peak + jnp.log(total)
+def kernel(name: str) -> Any:
+    """Imported when asked for, since Pallas is slow to load."""
+    return importlib.import_module(f"{kernels.__name__}.{name}").tree_attention
 
 
 @struct.dataclass
@@ -66,93 +35,18 @@ class TreeAttention:
     """Each token attends to its ancestors and itself."""
 
     positions: Int[Array, "batch length"]
-    ends: Int[Array, "batch length"]
+    ends: Ends
 
     @classmethod
     def causal(cls, batch: int, length: int) -> "TreeAttention":
         return cls(jnp.broadcast_to(jnp.arange(length), (batch, length)), jnp.full((batch, length), length))
 
-    def __call__(self, queries: Queries, keys: Keys, values: Keys, cache: None) -> tuple[Queries, None]:
-        batch, length = self.ends.shape
-        blocks = -(-length // BLOCK)
-        padding = jnp.arange(length, blocks * BLOCK)
-        ends = jnp.concatenate([self.ends, jnp.broadcast_to(padding + 1, (batch, len(padding)))], axis=1)
-
-        def split(x: Array) -> Array:
-            x = jnp.pad(x, ((0, 0), (0, 0), (0, len(padding) * x.shape[2] // length), (0, 0)))
-            return jnp.moveaxis(x.reshape(*x.shape[:2], blocks, -1, x.shape[-1]), 2, 0)
-
-        ends = ends.reshape(batch, blocks, BLOCK).swapaxes(0, 1)
-        output = _tree_attention(split(queries), split(keys), split(values), ends)
-        output = jnp.moveaxis(output, 0, 2).reshape(*queries.shape[:2], -1, queries.shape[-1])
-        return output[:, :, : queries.shape[2]], None
-
-
-# Below, every array has a leading axis of blocks. The loops have data-dependent bounds, which JAX cannot
-# differentiate in reverse, so the gradient is written out.
-
-
-def _first_visible(ends: Array) -> Array:
-    """For each block of queries, the first block of keys that any of them sees."""
-    return jnp.argmax(ends.max(axis=(1, 2)) > BLOCK * jnp.arange(len(ends))[:, None], axis=1)
-
-
-def _mask(ends: Array, query_block: Array, key_block: Array) -> Mask:
-    query = query_block * BLOCK + jnp.arange(BLOCK)[:, None]
-    key = key_block * BLOCK + jnp.arange(BLOCK)
-    return (key <= query) & (query < ends[key_block][:, None, :])
-
-
-@jax.custom_vjp
-def _tree_attention(queries: Array, keys: Array, values: Array, ends: Array) -> Array:
-    return _forward(queries, keys, values, ends)[0]
-
-
-def _forward(queries: Array, keys: Array, values: Array, ends: Array) -> tuple[Array, tuple[Array, ...]]:
-    keys_t, first = keys.mT, _first_visible(ends)
-
-    def attend(i: Array) -> tuple[Array, Array]:
-        def block(j: Array) -> tuple[Transposed, Keys, Mask]:
-            return keys_t[j], values[j], _mask(ends, i, j)
-
-        return attend_to_blocks(queries[i], block, first[i], i + 1)
-
-    output, log_total = jax.lax.map(attend, jnp.arange(len(ends)))
-    return output, (queries, keys, values, ends, output, log_total)
-
-
-def _backward(saved: tuple[Array, ...], d_output: Array) -> tuple[Array, Array, Array, None]:
-    queries, keys, values, ends, output, log_total = saved
-    baseline = jnp.sum(d_output.astype(jnp.float32) * output, axis=-1, keepdims=True)
-
-    # Transposing outside the loops leaves only plain products inside. The keys' and values' sums are transposed too.
-    keys_t, values_t, first = keys.mT, values.mT, _first_visible(ends)
-
-    def visit_queries(d_memory: tuple[Array, Array], i: Array) -> tuple[tuple[Array, Array], Array]:
-        query, d_out, normaliser, centre = queries[i], d_output[i], log_total[i], baseline[i]
-        query_t, d_out_t = query.mT, d_out.mT
-
-        def visit_keys(j: Array, sums: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            d_query, d_keys_t, d_values_t = sums
-            weights = jnp.exp(_scores(query, keys_t[j], _mask(ends, i, j)) - normaliser)
-            d_scores = (weights * (_product(d_out, values_t[j]) - centre)).astype(keys.dtype)
-            return (
-                d_query + _product(d_scores, keys[j]),
-                _add_block(d_keys_t, j, _product(query_t, d_scores)),
-                _add_block(d_values_t, j, _product(d_out_t, weights.astype(values.dtype))),
-            )
-
-        sums = (jnp.zeros(query.shape), *d_memory)
-        d_query, d_keys_t, d_values_t = jax.lax.fori_loop(first[i], i + 1, visit_keys, sums)
-        return (d_keys_t, d_values_t), d_query
-
-    zero = jnp.zeros(keys_t.shape)
-    (d_keys_t, d_values_t), d_queries = jax.lax.scan(visit_queries, (zero, zero), jnp.arange(len(ends)))
-    return d_queries.astype(queries.dtype), d_keys_t.mT.astype(keys.dtype), d_values_t.mT.astype(values.dtype), None
-
-
-def _add_block(blocks: Array, index: Array, addend: Array) -> Array:
-    return jax.lax.dynamic_update_index_in_dim(blocks, blocks[index] + addend, index, 0)
-
-
-_tree_attention.defvjp(_forward, _backward)
+    def __call__(
+        self, queries: Queries, keys: Keys, values: Keys, cache: None, layer: Array, execution: Execution
+    ) -> tuple[Queries, None]:
+        attend, mesh = kernel(execution.attention), execution.mesh
+        if mesh and mesh.size > 1:  # Each device attends within its own rows and heads, and skips its own blocks.
+            heads, rows = sharding.named("heads", keys.shape, mesh), sharding.named("rows", self.ends.shape, mesh)
+            specs = (heads.spec, heads.spec, heads.spec, rows.spec)
+            attend = jax.shard_map(attend, mesh=mesh, in_specs=specs, out_specs=heads.spec, check_vma=False)
+        return attend(queries, keys, values, self.ends), None

@@ -55,6 +55,9 @@ PRESETS = FrozenConfigDict(
     }
 )
 
+#: Hub models whose shape is a preset's.
+HUB_PRESETS = {f"Qwen/Qwen3-{size}B": f"qwen3_{size.replace('.', '_')}b" for size in ("0.6", "1.7", "4", "8")}
+
 
 def preset(name: str) -> Architecture:
     if name not in PRESETS:

@@ -11,7 +11,7 @@ from ml_collections import FrozenConfigDict
 from comap_jax.models.config import Architecture
 
 #: Published bfloat16 FLOP/s of one chip, by JAX's name for it.
-_PEAKS = FrozenConfigDict({"TPU v4": 275e12, "TPU v5 lite": 197e12, "TPU v5": 459e12, "TPU v6 lite": 918e12})
+TPU_FLOPS = FrozenConfigDict({"TPU v4": 275e12, "TPU v5 lite": 197e12, "TPU v5": 459e12, "TPU v6 lite": 918e12})
 
 
 def useful_flops(shape: Architecture, tokens: float, keys: float, targets: float, trains: str | None = None) -> float:
@@ -30,8 +30,8 @@ def useful_flops(shape: Architecture, tokens: float, keys: float, targets: float
 def peak_flops(dtype: DTypeLike) -> float:
     """This host's FLOP/s: the published figure for a TPU, and otherwise the best of a few large products."""
     device = jax.local_devices()[0]
-    if device.device_kind in _PEAKS:
-        return _PEAKS[device.device_kind] * jax.local_device_count()
+    if device.device_kind in TPU_FLOPS:
+        return TPU_FLOPS[device.device_kind] * jax.local_device_count()
     size, devices = (1536, 1) if device.platform == "cpu" else (8192, jax.local_device_count())
     matrix, seconds = jnp.ones((size, size), dtype), []
     for _ in range(6):

@@ -1,4 +1,4 @@
-"""Loads Hugging Face safetensors into our variables, one tensor at a time and without torch."""
+"""Loads Hugging Face safetensors into our variables, straight into their shards and without torch."""
 
 import contextlib
 import os
@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import safetensors
 from jax.typing import DTypeLike
 
@@ -43,24 +44,30 @@ def load_params(
     with contextlib.ExitStack() as stack:
         files = _open_tensors(folder, stack)
 
-        def load(path: tuple[Any, ...], expected: jax.ShapeDtypeStruct, sharding: Any = None) -> jax.Array:
-            name = _tensor_name([entry.key for entry in path])
+        def read(name: str, shape: tuple[int, ...], index: tuple[slice, ...]) -> np.ndarray:
             if name not in files:
                 raise UserError(f"The weights in {folder} lack {name}, which its config.json calls for.")
-            tensor = files[name].get_tensor(name)
-            if tensor.shape != expected.shape:
+            tensor = files[name].get_slice(name)
+            if tuple(tensor.get_shape()) != shape:
                 raise UserError(f"The shape of {name} in {folder} does not match its config.json.")
-            return jax.device_put(tensor.astype(jnp.dtype(dtype)), sharding)
+            return tensor[index].astype(jnp.dtype(dtype), copy=False)
+
+        def load(path: tuple[Any, ...], expected: jax.ShapeDtypeStruct, sharding: Any = None) -> jax.Array:
+            keys, shape = [entry.key for entry in path], expected.shape
+
+            def shard(index: Any) -> np.ndarray:
+                if keys[0] in _OUTSIDE_LAYERS:
+                    return read(f"{_OUTSIDE_LAYERS[keys[0]]}.weight", shape, index)
+                name = f"{_IN_A_LAYER[keys[1]]}.{'bias' if keys[2] == 'bias' else 'weight'}"
+                return np.stack(
+                    [read(f"model.layers.{i}.{name}", shape[1:], index[1:]) for i in range(shape[0])[index[0]]]
+                )
+
+            if sharding is None:
+                return jnp.asarray(shard((slice(None),) * len(shape)))
+            return jax.make_array_from_callback(shape, sharding, shard)
 
         return jax.tree.map_with_path(load, shapes, *([shardings(shapes)] if shardings else []))
-
-
-def _tensor_name(keys: list[str]) -> str:
-    if keys[0] in _OUTSIDE_LAYERS:
-        return f"{_OUTSIDE_LAYERS[keys[0]]}.weight"
-    layer, module, variable = keys
-    kind = "bias" if variable == "bias" else "weight"
-    return f"model.layers.{layer.removeprefix('layers_')}.{_IN_A_LAYER[module]}.{kind}"
 
 
 def _open_tensors(folder: Path, stack: contextlib.ExitStack) -> dict[str, Any]:

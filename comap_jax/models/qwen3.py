@@ -1,10 +1,10 @@
 """The Qwen3 decoder in Flax Linen, with LoRA adapters and the refinement head.
 
-Its variables come in three collections: "params" (the backbone), "lora" and "head".
+Its variables come in three collections: "params" (the backbone), "lora" and "head". Those under "layers" are
+stacked, with the layer as their first axis.
 """
 
-import functools
-from collections.abc import Sequence
+import operator
 from typing import Any
 
 import flax.linen as nn
@@ -15,6 +15,7 @@ from jaxtyping import Array, Float, Int
 
 from comap_jax.models.attention import Attention, TreeAttention
 from comap_jax.models.config import Architecture, Lora
+from comap_jax.models.execution import REMATERIALISATION, Execution
 
 Variables = dict[str, Any]
 Hidden = Float[Array, "*batch width"]
@@ -22,13 +23,28 @@ Hidden = Float[Array, "*batch width"]
 
 def _linear(x: Float[Array, "*batch inputs"], weight: Float[Array, "outputs inputs"], dtype: DTypeLike) -> Array:
     rows, weight = x.reshape(-1, x.shape[-1]), weight.astype(x.dtype)
-    if jax.default_backend() == "cpu" and len(rows) <= 32 and weight.size > 2**16:
+
+    def plainly() -> Array:
+        return jnp.matmul(rows, weight.T, preferred_element_type=dtype)
+
+    def weight_first() -> Array:
         # XLA's CPU product repacks its right operand on every call. When decoding, that would be all the weights.
         keep = jax.lax.optimization_barrier
-        y = keep(jnp.matmul(weight, keep(rows.T), preferred_element_type=dtype)).T
-    else:
-        y = jnp.matmul(rows, weight.T, preferred_element_type=dtype)
+        return keep(jnp.matmul(weight, keep(rows.T), preferred_element_type=dtype)).T
+
+    few_rows = len(rows) <= 32 and weight.size > 2**16
+    y = jax.lax.platform_dependent(cpu=weight_first, default=plainly) if few_rows else plainly()
     return y.reshape(*x.shape[:-1], -1)
+
+
+def _dropout(x: Array, rate: float, key: Array) -> Array:
+    """Hashes each element's index. `nn.Dropout`'s generator costs more than the adapter, to run and to compile."""
+    first, second = jax.random.key_data(key)[:2]
+    bits = jnp.arange(x[..., 0].size, dtype=jnp.uint32).reshape(*x.shape[:-1], 1) ^ first
+    for addend in (second, jnp.arange(x.shape[-1], dtype=jnp.uint32), first):
+        bits = (bits + addend) * jnp.uint32(0x9E3779B1)
+        bits ^= bits >> 15
+    return jnp.where(bits < jnp.uint32(rate * 2**32), 0, x / (1 - rate))
 
 
 class Projection(nn.Module):
@@ -55,7 +71,8 @@ class Projection(nn.Module):
 
         a = self.variable("lora", "a", initial_a).value
         b = self.variable("lora", "b", jnp.zeros, (rank, self.features)).value
-        x = nn.Dropout(self.lora.dropout, deterministic=not self.has_rng("dropout"))(x)
+        if self.lora.dropout and self.has_rng("dropout"):
+            x = _dropout(x, self.lora.dropout, self.make_rng("dropout"))
         low = x.reshape(-1, x.shape[-1]) @ a.astype(x.dtype) * (self.lora.alpha / rank)
         return y + (low @ b.astype(x.dtype)).reshape(y.shape)
 
@@ -77,22 +94,23 @@ def _rotate(x: Float[Array, "batch length heads head_dim"], rotation: tuple[Arra
 class Layer(nn.Module):
     shape: Architecture
     lora: Lora | None
+    execution: Execution
 
     @nn.compact
     def __call__(
-        self, x: Hidden, attention: Attention, rotation: tuple[Array, Array], cache: Any
+        self, x: Hidden, cache: Any, index: Array, attention: Attention, rotation: tuple[Array, Array]
     ) -> tuple[Hidden, Any]:
-        shape, (batch, length, _) = self.shape, x.shape
+        shape, constrain, (batch, length, _) = self.shape, self.execution.constrain, x.shape
 
         def norm(name: str, y: Array) -> Array:
             return nn.RMSNorm(shape.norm_epsilon, dtype=x.dtype, name=name)(y)
 
         def project(name: str, y: Array, features: int, bias: bool = False) -> Array:
-            return Projection(features, self.lora, bias, name=name)(y)
+            return constrain(Projection(features, self.lora, bias, name=name)(y), "features")
 
         def write_back(name: str, y: Array) -> Array:
             # Small at first, so that a token stays legible to later layers. From scratch, that speeds learning.
-            return Projection(shape.width, self.lora, initial_variance=0.1, name=name)(y)
+            return constrain(Projection(shape.width, self.lora, initial_variance=0.1, name=name)(y), "rows")
 
         def heads(name: str, y: Array, count: int) -> Array:
             return project(name, y, count * shape.head_dim, shape.qkv_bias).reshape(batch, length, count, -1)
@@ -106,7 +124,7 @@ class Layer(nn.Module):
         if shape.qk_norm:
             q, k = norm("q_norm", q), norm("k_norm", k)
         q, k = _rotate(q, rotation) * shape.head_dim**-0.5, _rotate(k, rotation)
-        y, cache = attention(by_kv_head(q), by_kv_head(k), by_kv_head(v), cache)
+        y, cache = attention(by_kv_head(q), by_kv_head(k), by_kv_head(v), cache, index, self.execution)
         y = y.reshape(batch, shape.kv_heads, length, -1).swapaxes(1, 2).reshape(batch, length, -1)
         x += write_back("o", y)
 
@@ -115,35 +133,79 @@ class Layer(nn.Module):
         return x + write_back("down", y), cache
 
 
+def _is_tuple(node: Any) -> bool:
+    return isinstance(node, tuple)
+
+
+def unstacked(layers: Any) -> Any:
+    """Each stacked array as a tuple of its layers. An unrolled model takes these too, and then copies no slices."""
+    return jax.tree.map(lambda x: x if _is_tuple(x) else tuple(jnp.unstack(x)), layers, is_leaf=_is_tuple)
+
+
+class Layers(nn.Module):
+    """One `Layer`, traced once and applied to each slice of the stacked variables."""
+
+    shape: Architecture
+    lora: Lora | None
+    execution: Execution
+
+    @nn.compact
+    def __call__(self, x: Hidden, attention: Attention, cache: Any) -> tuple[Hidden, Any]:
+        count, execution = self.shape.layers, self.execution
+        layer, rotation = (
+            Layer(self.shape, self.lora, execution, parent=None),
+            _rotation(attention.positions, self.shape),
+        )
+        if self.is_initializing():
+            keys = jax.random.split(self.make_rng("params"), count)
+            for collection, tree in jax.vmap(lambda key: layer.init(key, x, cache, 0, attention, rotation))(
+                keys
+            ).items():
+                for name, variables in tree.items():
+                    self.put_variable(collection, name, variables)
+
+        def apply(carried: tuple[Hidden, Any], own: tuple[Array, Variables, Any]) -> tuple[Any, None]:
+            index, variables, rngs = own
+            return layer.apply(variables, *carried, index, attention, rotation, rngs=rngs), None
+
+        if policy := REMATERIALISATION[execution.rematerialise]:
+            apply = jax.checkpoint(apply, policy=policy, prevent_cse=not execution.scan)
+        rngs = {"dropout": jax.random.split(self.make_rng("dropout"), count)} if self.has_rng("dropout") else {}
+        stacked = (jnp.arange(count), dict(self.variables), rngs)
+        if execution.scan:
+            return jax.lax.scan(apply, (x, cache), stacked)[0]
+        apply, apart = jax.jit(apply), list(map(unstacked, stacked))
+        for index in range(count):
+            own = tuple(jax.tree.map(operator.itemgetter(index), part, is_leaf=_is_tuple) for part in apart)
+            (x, cache), _ = apply((x, cache), own)
+        return x, cache
+
+
 class Qwen3(nn.Module):
     """`token_count` is the tokenizer's size: embedding rows past it are padding, and get no probability."""
 
     shape: Architecture
     dtype: DTypeLike = jnp.float32
     lora: Lora | None = None
-    rematerialise: bool = False
     token_count: int | None = None
+    execution: Execution = Execution()
 
     def setup(self) -> None:
         shape = self.shape
         table = (nn.initializers.normal(1.0), (shape.vocabulary, shape.width))
         self.embedding = self.param("embedding", *table)
         self.unembedding = self.embedding if shape.tied_embeddings else self.param("unembedding", *table)
-        layer = nn.remat(Layer) if self.rematerialise else Layer
-        self.layers = [layer(shape, self.lora) for _ in range(shape.layers)]
+        self.layers = Layers(shape, self.lora, self.execution)
         initial_scale = nn.initializers.constant(shape.width**-0.5)
         self.final_norm = nn.RMSNorm(shape.norm_epsilon, dtype=self.dtype, scale_init=initial_scale)
 
     def __call__(
-        self, tokens: Int[Array, "batch length"], attention: Attention, caches: Sequence[Any] | None = None
-    ) -> tuple[Hidden, list[Any]]:
-        """The final hidden states, and each layer's updated cache."""
-        x, updated = jnp.take(self.embedding, tokens, axis=0).astype(self.dtype), []
-        rotation = _rotation(attention.positions, self.shape)
-        for layer, cache in zip(self.layers, caches or [None] * self.shape.layers, strict=True):
-            x, cache = layer(x, attention, rotation, cache)
-            updated.append(cache)
-        return self.final_norm(x), updated
+        self, tokens: Int[Array, "batch length"], attention: Attention, cache: Any = None
+    ) -> tuple[Hidden, Any]:
+        """The final hidden states, and the updated cache."""
+        x = self.execution.constrain(jnp.take(self.embedding, tokens, axis=0).astype(self.dtype), "rows")
+        x, cache = self.layers(x, attention, cache)
+        return self.final_norm(x), cache
 
     def logits(self, tokens: Int[Array, "batch length"]) -> Float[Array, "batch length vocabulary"]:
         """Next-token logits of plain causal rows."""
@@ -165,18 +227,12 @@ def token_logits(
     return jnp.where(jnp.arange(len(table)) < token_count, logits, -1e30)
 
 
-@functools.partial(jax.jit, static_argnums=2)
-def merged_layers(params: Variables, adapters: Variables, lora: Lora) -> Variables:
-    """The layers of `params` with their adapters added in. In less than float32, much of an adapter rounds away."""
-
-    def merge(projection: Variables, adapter: Variables) -> Variables:
-        return projection | {
-            "kernel": projection["kernel"] + (adapter["a"] @ adapter["b"]).T * (lora.alpha / lora.rank)
-        }
-
-    return {
-        layer: params[layer] | {name: merge(params[layer][name], adapter) for name, adapter in own.items()}
-        for layer, own in adapters.items()
+def merged(layers: Variables, adapters: Variables, lora: Lora) -> Variables:
+    """Stacked layers with their adapters added in. In less than float32, much of an adapter rounds away."""
+    scale = lora.alpha / lora.rank
+    return layers | {
+        name: layers[name] | {"kernel": layers[name]["kernel"] + (adapter["a"] @ adapter["b"]).mT * scale}
+        for name, adapter in adapters.items()
     }
 
 
@@ -192,5 +248,5 @@ def revise_logit(hidden: Hidden, head: Variables) -> Float[Array, "*batch"]:
 
 def initial_variables(model: Qwen3, key: Array) -> Variables:
     """Fresh variables of every collection. Under `jax.jit`, those that the caller drops cost nothing."""
-    variables = model.init(key, jnp.zeros((1, 1), jnp.int32), method="logits")
+    variables = model.clone(execution=Execution(scan=True)).init(key, jnp.zeros((1, 1), jnp.int32), method="logits")
     return {**variables, "head": initial_head(model.shape)}

@@ -77,7 +77,8 @@ def summed_losses(
     """Each term's loss, summed over its targets in `rows`. One pass scores every term, and one more each teacher."""
     exact = any(term.needs_exact_probabilities for term in terms)
     hidden = _read(model, backbone | weights, rows.trees, {} if exact else {"dropout": dropout_key})
-    student = {"hidden": hidden, "head": weights["head"], **_table(weights)}
+    student = {"hidden": hidden, "head": weights["head"], **_table(model, weights)}
+    frozen = _table(model, backbone)
 
     losses = {}
     for term in terms:
@@ -86,13 +87,13 @@ def summed_losses(
         teacher = student
         if term.name in rows.teachers:
             read = functools.partial(_read, model, backbone | teachers[term.name], rows.teachers[term.name], {})
-            teacher = {
-                "hidden": jax.lax.cond(count > 0, read, lambda: jnp.zeros_like(hidden)),
-                **_table(teachers[term.name]),
-            }
-        constants = (jax.lax.stop_gradient(teacher), _table(backbone), targets)
+            with jax.named_scope(f"teacher.{term.name}"):
+                teacher = {"hidden": jax.lax.cond(count > 0, read, lambda: jnp.zeros_like(hidden))}
+            teacher |= _table(model, teachers[term.name])
+        constants = (jax.lax.stop_gradient(teacher), frozen, targets)
         loss = functools.partial(_chunk_loss, term, model.token_count)
-        losses[term.name] = sum_over_chunks(loss, student, constants, -(-count // CHUNK))
+        with jax.named_scope(f"chunks.{term.name}"):
+            losses[term.name] = sum_over_chunks(loss, student, constants, -(-count // CHUNK))
     return losses
 
 
@@ -100,9 +101,12 @@ def _read(model: qwen3.Qwen3, variables: qwen3.Variables, trees: Trees, rngs: di
     return model.apply(variables, trees.tokens, TreeAttention(trees.positions, trees.ends), rngs=rngs)[0]
 
 
-def _table(variables: qwen3.Variables) -> dict[str, Array]:
+def _table(model: qwen3.Qwen3, variables: qwen3.Variables) -> dict[str, Array]:
     """The output embeddings belong to the frozen backbone under LoRA, and to each role otherwise."""
-    return {"table": qwen3.unembedding(variables)} if "params" in variables else {}
+    if "params" not in variables:
+        return {}
+    # Gathered here, once, and not for every chunk.
+    return {"table": model.execution.constrain(qwen3.unembedding(variables), "logit_table")}
 
 
 def _chunk_loss(term: Term, token_count: int | None, student: Any, constants: Any, index: Array) -> Array:

@@ -2,22 +2,24 @@
 
 import jax.numpy as jnp
 from flax import struct
-from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from comap_jax.models.attention import Keys, Mask, Queries, Transposed, attend_to_blocks
-from comap_jax.models.config import Architecture
+from comap_jax.models.execution import Execution
+from comap_jax.models.kernels import Keys, Queries
+from comap_jax.models.kernels.blocks import Mask, Transposed, attend_to_blocks
+from comap_jax.models.qwen3 import Qwen3
 
-BLOCK = 64
-LayerCache = tuple[
-    Float[Array, "slots blocks kv_heads head_dim BLOCK"], Float[Array, "slots blocks kv_heads BLOCK head_dim"]
+Cache = tuple[
+    Float[Array, "layers slots blocks kv_heads head_dim block"],
+    Float[Array, "layers slots blocks kv_heads block head_dim"],
 ]
 
 
-def empty_cache(shape: Architecture, slots: int, length: int, dtype: DTypeLike) -> list[LayerCache]:
-    outer = (slots, -(-length // BLOCK), shape.kv_heads)
-    keys, values = (*outer, shape.head_dim, BLOCK), (*outer, BLOCK, shape.head_dim)
-    return [(jnp.zeros(keys, dtype), jnp.zeros(values, dtype)) for _ in range(shape.layers)]
+def empty_cache(model: Qwen3, slots: int, length: int) -> Cache:
+    shape, block = model.shape, 64 if model.execution.platform == "cpu" else 128  # A TPU pads a last axis to 128.
+    outer = (shape.layers, slots, -(-length // block), shape.kv_heads)
+    keys, values = (*outer, shape.head_dim, block), (*outer, block, shape.head_dim)
+    return jnp.zeros(keys, model.dtype), jnp.zeros(values, model.dtype)
 
 
 @struct.dataclass
@@ -31,15 +33,19 @@ class CachedAttention:
     slots: Int[Array, " lanes"]
     positions: Int[Array, "lanes length"]
 
-    def __call__(self, queries: Queries, keys: Keys, values: Keys, cache: LayerCache) -> tuple[Queries, LayerCache]:
-        blocks = jnp.where(self.positions < 0, cache[0].shape[1], self.positions // BLOCK)
-        slots, offsets = self.slots[:, None], self.positions % BLOCK
-        all_keys = cache[0].at[slots, blocks, :, :, offsets].set(keys.swapaxes(1, 2), mode="drop")
-        all_values = cache[1].at[slots, blocks, :, offsets].set(values.swapaxes(1, 2), mode="drop")
+    def __call__(
+        self, queries: Queries, keys: Keys, values: Keys, cache: Cache, layer: Array, execution: Execution
+    ) -> tuple[Queries, Cache]:
+        count, size = cache[0].shape[2], cache[0].shape[-1]
+        blocks = jnp.where(self.positions < 0, count, self.positions // size)
+        slots, offsets = self.slots[:, None], self.positions % size
+        all_keys = cache[0].at[layer, slots, blocks, :, :, offsets].set(keys.swapaxes(1, 2), mode="drop")
+        all_values = cache[1].at[layer, slots, blocks, :, offsets].set(values.swapaxes(1, 2), mode="drop")
+        all_keys, all_values = execution.constrain(all_keys, "cache"), execution.constrain(all_values, "cache")
 
         def block(index: Array) -> tuple[Transposed, Keys, Mask]:
-            visible = index * BLOCK + jnp.arange(BLOCK) <= self.positions[:, :, None]
-            return all_keys[self.slots, index], all_values[self.slots, index], visible
+            visible = index * size + jnp.arange(size) <= self.positions[:, :, None]
+            return all_keys[layer, self.slots, index], all_values[layer, self.slots, index], visible
 
-        output, _ = attend_to_blocks(queries, block, 0, self.positions.max() // BLOCK + 1)
+        output, _ = attend_to_blocks(queries, block, 0, self.positions.max() // size + 1)
         return output, (all_keys, all_values)

@@ -10,12 +10,12 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from comap_jax import compilation
+from comap_jax import compilation, sharding
 from comap_jax.errors import UserError
 from comap_jax.models import qwen3
 from comap_jax.models.flops import useful_flops
 from comap_jax.models.tokenizer import Tokens
-from comap_jax.sampling.cache import CachedAttention, LayerCache, empty_cache
+from comap_jax.sampling.cache import Cache, CachedAttention, empty_cache
 from comap_jax.sampling.choice import choose
 
 
@@ -71,18 +71,11 @@ class Sampler:
     `variables` are fixed for its life, since new weights would invalidate the cache.
     """
 
-    def __init__(
-        self,
-        model: qwen3.Qwen3,
-        variables: qwen3.Variables,
-        batching: Batching,
-        length: int,
-        cache_sharding: Any = None,
-    ) -> None:
+    def __init__(self, model: qwen3.Qwen3, variables: qwen3.Variables, batching: Batching, length: int) -> None:
         self._variables, self._batching, self._length = variables, batching, length
         self._prefill, self._decode = _compiled(_prefill, model), _compiled(_decode, model)
         self._lanes = min(batching.lanes, batching.slots)
-        self._cache = _allocator(model, batching.slots, length, cache_sharding)()
+        self._cache = _allocator(model, batching.slots, length)()
         self._cached: list[list[int]] = [[] for _ in range(batching.slots)]
         self._reading: dict[int, _Job] = {}
         self._writing: dict[int, _Job] = {}
@@ -172,34 +165,46 @@ def _common_prefix(cached: list[int], wanted: Tokens) -> int:
 
 
 @functools.cache
-def _allocator(model: qwen3.Qwen3, slots: int, length: int, sharding: Any) -> Any:
-    return jax.jit(lambda: empty_cache(model.shape, slots, length, model.dtype), out_shardings=sharding)
+def _allocator(model: qwen3.Qwen3, slots: int, length: int) -> Any:
+    allocate, mesh = functools.partial(empty_cache, model, slots, length), model.execution.mesh
+    shapes = jax.eval_shape(allocate)
+    return jax.jit(allocate, out_shardings=mesh and tuple(sharding.named("cache", x.shape, mesh) for x in shapes))
+
+
+def lower(model: qwen3.Qwen3, variables: qwen3.Variables, batching: Batching, length: int) -> tuple[Cache, list[Any]]:
+    """The shapes of a sampler's cache, and its programs, from shapes and shardings alone."""
+    cache, lanes = _allocator(model, batching.slots, length).eval_shape(), (min(batching.lanes, batching.slots), 3)
+    tokens = np.zeros((batching.prefill_lanes, batching.prefill_length), np.int32)
+    return cache, [
+        _compiled(_prefill, model).lower(variables, cache, tokens[:, 0], tokens, tokens),
+        _compiled(_decode, model).lower(variables, cache, np.zeros(lanes, np.int32), np.zeros(lanes, np.float32)),
+    ]
 
 
 @functools.cache
 def _compiled(function: Any, model: qwen3.Qwen3) -> Any:
     """One program for every sampler of a model, whichever role or round its weights are of."""
-    return compilation.jit(functools.partial(function, model), donate_argnums=1)
+    return compilation.jit(functools.partial(function, model), model.execution.platform, donate_argnums=1)
 
 
 def _prefill(
     model: qwen3.Qwen3,
     variables: qwen3.Variables,
-    cache: list[LayerCache],
+    cache: Cache,
     slots: Int[Array, " lanes"],
     positions: Int[Array, "lanes length"],
     tokens: Int[Array, "lanes length"],
-) -> list[LayerCache]:
+) -> Cache:
     return model.bind(variables)(tokens, CachedAttention(slots, positions), cache)[1]
 
 
 def _decode(
     model: qwen3.Qwen3,
     variables: qwen3.Variables,
-    cache: list[LayerCache],
+    cache: Cache,
     places: Int[Array, "lanes slot_position_token"],
     settings: Float[Array, "lanes temperature_top_p_uniform"],
-) -> tuple[list[LayerCache], Array, Array, Array]:
+) -> tuple[Cache, Array, Array, Array]:
     hidden, cache = model.bind(variables)(places[:, 2:], CachedAttention(places[:, 0], places[:, 1:2]), cache)
     logits = qwen3.token_logits(hidden[:, 0], qwen3.unembedding(variables), model.token_count)
     p = jax.nn.sigmoid(qwen3.revise_logit(hidden[:, 0], variables["head"]))

@@ -17,7 +17,6 @@ from comap_jax.rollout import moves
 from comap_jax.rollout.episodes import Player
 from comap_jax.rollout.scheduler import Job, Scheduler
 from comap_jax.sampling.sampler import Sampler
-from comap_jax.training import sharding
 from comap_jax.training.backbone import Backbone
 from comap_jax.training.experiment import Experiment
 from comap_jax.training.stages import hold_out, spread
@@ -57,9 +56,8 @@ class Arena(contextlib.AbstractContextManager["Arena"]):
     def data_revision(self) -> str:
         """A digest of the ids of the tasks that a run uses, and of the game's instructions."""
         splits = (self.experiment.env.train_split, DEV, self.experiment.env.test_split)
-        return hashlib.sha256(repr([*map(self.tasks, splits), self.env.language.instructions]).encode()).hexdigest()[
-            :16
-        ]
+        described = repr([*map(self.tasks, splits), self.env.language.instructions])
+        return hashlib.sha256(described.encode()).hexdigest()[:16]
 
     def scheduler(
         self, backbone: Backbone | None = None, weights: Weights | None = None, longer_by: int = 0
@@ -67,10 +65,9 @@ class Arena(contextlib.AbstractContextManager["Arena"]):
         """A scheduler with empty caches, that samples from `weights`, or only steps environments."""
         batching, samplers = self.experiment.batching, {}
         if backbone and weights:
-            mesh = sharding.sampling_mesh(backbone.model.shape.kv_heads)
-            model, roles = backbone.for_sampling(weights, mesh)
-            length, where = self.experiment.prompting.context_length + longer_by, sharding.cache_sharding(mesh)
-            samplers = {role: Sampler(model, variables, batching, length, where) for role, variables in roles.items()}
+            model, length = backbone.sampling_model, self.experiment.prompting.context_length + longer_by
+            roles = backbone.for_sampling(weights)
+            samplers = {role: Sampler(model, variables, batching, length) for role, variables in roles.items()}
         return Scheduler(samplers, self._pool, batching.slots)
 
     def demonstration(self, task: str, seed: str, mistake_rate: float) -> Job[moves.Demonstration]:

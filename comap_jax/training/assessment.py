@@ -15,6 +15,7 @@ from comap_jax.training import lexicon
 from comap_jax.training.arena import Arena
 from comap_jax.training.backbone import Backbone, check_model
 from comap_jax.training.console import Console
+from comap_jax.training.mesh import Mesh
 from comap_jax.training.stages import round_name
 from comap_jax.training.workdir import Workdir
 
@@ -23,7 +24,7 @@ def assess(
     arena: Arena, trained: tuple[Workdir, int] | None, split: str, limit: int | None, shots: int, console: Console
 ) -> tuple[dict[str, Any], list[Episode]]:
     """The scores, and the episodes. `shots` demonstrations of training tasks go into both system prompts."""
-    experiment, language, mesh = arena.experiment, arena.env.language, arena.experiment.mesh.build()
+    experiment, language = arena.experiment, arena.env.language
     tasks = arena.tasks(split)[:limit]
     tokenizer = lexicon.saved_tokenizer(trained[0].tokenizer) if trained else check_model(experiment.model)
     if tokenizer is None:
@@ -40,11 +41,12 @@ def assess(
         prompting = _with_examples(prompting, examples, language, tokenizer)
     prompts = Prompts(prompting, tokenizer, language.instructions)
 
-    backbone = Backbone(experiment.model, tokenizer, mesh)
+    backbone = Backbone(experiment.model, tokenizer, Mesh().build())
+    mesh = backbone.sampling_mesh
     if trained:
-        weights = trained[0].checkpoints.weights(round_name(trained[1]), backbone.shapes, mesh)
+        weights = trained[0].checkpoints.weights(round_name(trained[1]), backbone.sampling_shapes, mesh)
     else:
-        weights = backbone.initial_weights(experiment.run.seed)
+        weights = backbone.initial_weights(experiment.run.seed, mesh)
     with console.progress(f"{split}: evaluate", len(tasks)) as advance:
         scheduler = arena.scheduler(backbone, weights, prompting.context_length - experiment.prompting.context_length)
         episodes = scheduler.run(arena.evaluation(prompts, tasks), advance)

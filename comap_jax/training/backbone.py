@@ -3,18 +3,23 @@
 import dataclasses
 import functools
 import hashlib
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from comap_jax import sharding
 from comap_jax.errors import UserError
-from comap_jax.models import hub, pretrained
-from comap_jax.models.config import preset
-from comap_jax.models.qwen3 import Qwen3, Variables, initial_variables, merged_layers
+from comap_jax.models import hub, pretrained, qwen3
+from comap_jax.models.config import Architecture, Lora, preset
+from comap_jax.models.execution import Execution
+from comap_jax.models.kernels import cudnn
+from comap_jax.models.qwen3 import Qwen3, Variables
 from comap_jax.models.roles import POLICY, ROLES, Weights, weights_of
 from comap_jax.models.tokenizer import Tokenizer
-from comap_jax.training import sharding
 from comap_jax.training.experiment import Model
+from comap_jax.training.mesh import sampling_mesh
 
 
 def check_model(settings: Model) -> Tokenizer | None:
@@ -38,46 +43,104 @@ def weights_revision(settings: Model) -> str | None:
     return hashlib.sha256((folder / "config.json").read_bytes() + repr(sizes).encode()).hexdigest()[:16]
 
 
+def architecture(settings: Model, tokenizer: Tokenizer) -> Architecture:
+    if settings.pretrained is None:
+        return dataclasses.replace(preset(settings.preset), vocabulary=-(-tokenizer.size // 64) * 64)
+    shape = hub.read_architecture(hub.locate(settings.pretrained))
+    if tokenizer.size > shape.vocabulary:
+        raise UserError(f"The tokenizer of {settings.pretrained} has more tokens than the model has embeddings.")
+    return shape
+
+
 class Backbone:
-    def __init__(self, settings: Model, tokenizer: Tokenizer, mesh: jax.sharding.Mesh) -> None:
-        self._source, self._mesh = settings.pretrained, mesh
-        if self._source is None:
-            shape = dataclasses.replace(preset(settings.preset), vocabulary=-(-tokenizer.size // 64) * 64)
-        else:
-            shape = hub.read_architecture(hub.locate(self._source))
-        if tokenizer.size > shape.vocabulary:
-            raise UserError(f"The tokenizer of {self._source} has more tokens than the model has embeddings.")
-        native = "float32" if jax.default_backend() == "cpu" else "bfloat16"
+    """Nothing is loaded until it is asked for. `local_devices` are those that this host samples on."""
+
+    def __init__(
+        self,
+        settings: Model,
+        tokenizer: Tokenizer,
+        mesh: jax.sharding.Mesh,
+        shape: Architecture | None = None,
+        local_devices: Sequence[Any] | None = None,
+    ) -> None:
+        shape, platform = shape or architecture(settings, tokenizer), mesh.devices.flat[0].platform
+        native = "float32" if platform == "cpu" else "bfloat16"
         dtype = jnp.dtype(native if settings.dtype == "auto" else settings.dtype)
-        self.model = Qwen3(shape, dtype, settings.lora, settings.rematerialise, tokenizer.size)
+        attention = settings.attention
+        if attention == "auto":
+            fused = platform == "gpu" and cudnn.works(shape, dtype)
+            attention = "pallas" if platform == "tpu" else "cudnn" if fused else "blocks"
+        scan = platform != "cpu" if settings.scan is None else settings.scan
+        execution = Execution(scan, settings.rematerialise, attention, mesh)
+
+        self._source, self.mesh = settings.pretrained, mesh
+        self.model = Qwen3(shape, dtype, settings.lora, tokenizer.size, execution)
+        self.sampling_mesh = sampling_mesh(shape.kv_heads, local_devices or jax.local_devices())
         self._trained = ("lora" if settings.lora else "params", "head")
-        #: The shapes of one role's trainable variables.
-        self.shapes: Variables = jax.eval_shape(lambda: self._draw(jax.random.key(0), self._trained))
-        self.frozen: Variables = self._load(dtype) if settings.lora else {}
+        shapes = jax.eval_shape(lambda: qwen3.initial_variables(self.model, jax.random.key(0)))
+        #: The shapes of one role's trainable variables, and of the backbone that the roles share.
+        self.shapes: Variables = {name: shapes[name] for name in self._trained}
+        self.frozen_shapes: Variables = self._narrowed({"params": shapes["params"]} if settings.lora else {})
+        #: The trainable variables as a sampler holds them.
+        self.sampling_shapes = self._narrowed(self.shapes)
 
-    def initial_weights(self, seed: int) -> Weights:
-        loaded = self._load(jnp.float32) if self._source and not self.model.lora else {}
-        drawn = tuple(name for name in self._trained if name not in loaded)
-        shardings = sharding.weight_shardings({name: self.shapes[name] for name in drawn}, self._mesh)
-        draw = jax.jit(functools.partial(self._draw, collections=drawn), out_shardings=shardings)
-        return {POLICY: loaded | draw(jax.random.key(seed))}
-
-    def for_sampling(self, weights: Weights, mesh: jax.sharding.Mesh) -> tuple[Qwen3, dict[str, Variables]]:
-        """The model to sample from, and each role's variables on `mesh`."""
-        model, (frozen, weights) = self.model, sharding.place((self.frozen, weights), mesh)
-        roles = {role: frozen | weights_of(role, weights) for role in ROLES}
-        if model.lora is None or model.dtype != jnp.float32 or jax.default_backend() != "cpu":
-            return model, roles
         # On CPU the adapters' small products are slow, and memory is cheap.
-        for variables in roles.values():
-            variables["params"] = frozen["params"] | merged_layers(frozen["params"], variables.pop("lora"), model.lora)
-        return model.clone(lora=None), roles
+        self._merges = platform == "cpu" and dtype == jnp.float32
+        self.sampling_model = self.model.clone(
+            lora=None if self._merges else settings.lora, execution=Execution(scan, mesh=self.sampling_mesh)
+        )
 
-    def _draw(self, key: jax.Array, collections: tuple[str, ...]) -> Variables:
-        variables = initial_variables(self.model, key)
-        return {name: variables[name] for name in collections}
+    @functools.cached_property
+    def frozen(self) -> Variables:
+        return self._load(self.model.dtype, self.mesh) if self.model.lora else {}
 
-    def _load(self, dtype: jax.typing.DTypeLike) -> Variables:
+    @property
+    def samples_from_a_copy(self) -> bool:
+        """Whether the frozen backbone is held twice, since sampling lays it out otherwise than training."""
+        return self.sampling_mesh.shape != self.mesh.shape
+
+    @functools.cached_property
+    def _frozen_for_sampling(self) -> Variables:
+        if self.model.lora and self.samples_from_a_copy:
+            return self._load(self.model.dtype, self.sampling_mesh)
+        return self.frozen
+
+    def initial_weights(self, seed: int, mesh: jax.sharding.Mesh | None = None) -> Weights:
+        mesh = mesh or self.mesh
+        loaded = self._load(jnp.float32, mesh) if self._source and not self.model.lora else {}
+        drawn = {name: shapes for name, shapes in self.shapes.items() if name not in loaded}
+
+        def draw(seed: jax.Array) -> Variables:
+            variables = qwen3.initial_variables(self.model, jax.random.key(seed))
+            return {name: variables[name] for name in drawn}
+
+        return {POLICY: loaded | jax.jit(draw, out_shardings=sharding.of_weights(drawn, mesh))(seed)}
+
+    def for_sampling(self, weights: Weights) -> dict[str, Variables]:
+        """Each role's variables for `sampling_model`, from weights that this host holds whole."""
+        weights, roles = sharding.place(weights, self.sampling_mesh), {}
+        for role, own in weights.items():
+            roles[role] = variables = self._frozen_for_sampling | own
+            if self.model.execution.platform == "cpu":
+                adapters = variables.pop("lora")["layers"] if self._merges and self.model.lora else {}
+                layers = _laid_out(variables["params"]["layers"], adapters, self.model.lora, self.model.execution.scan)
+                variables["params"] = variables["params"] | {"layers": layers}
+        return {role: weights_of(role, roles) for role in ROLES}
+
+    def _narrowed(self, shapes: Variables) -> Variables:
+        """Adapters and the head stay in float32."""
+        return {
+            name: jax.tree.map(lambda x: x.update(dtype=self.model.dtype), tree) if name == "params" else tree
+            for name, tree in shapes.items()
+        }
+
+    def _load(self, dtype: jax.typing.DTypeLike, mesh: jax.sharding.Mesh) -> Variables:
         assert self._source is not None
-        shardings = functools.partial(sharding.weight_shardings, mesh=self._mesh)
+        shardings = functools.partial(sharding.of_weights, mesh=mesh)
         return {"params": pretrained.load_params(self._source, self.model, dtype, shardings)}
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _laid_out(layers: Variables, adapters: Variables, lora: Lora | None, scan: bool) -> Variables:
+    layers = qwen3.merged(layers, adapters, lora) if lora else layers
+    return layers if scan else qwen3.unstacked(layers)

@@ -7,10 +7,10 @@ import jax
 import orbax.checkpoint as ocp
 from etils import epath
 
+from comap_jax import sharding
 from comap_jax.errors import UserError
 from comap_jax.models.qwen3 import Variables
 from comap_jax.models.roles import ROLES, Weights
-from comap_jax.training import sharding
 from comap_jax.training.step import TrainState
 
 
@@ -19,6 +19,7 @@ class Checkpoints:
 
     def __init__(self, folder: epath.Path) -> None:
         self.folder = folder
+        self._saving: tuple[Any, list[epath.Path]] | None = None
 
     def has(self, name: str) -> bool:
         path = self.folder / name
@@ -32,19 +33,27 @@ class Checkpoints:
         return max(self._numbered(f"{stage}_step_"), default=0)
 
     def save(self, stage: str, state: TrainState, step: int | None = None) -> None:
-        """Saves a stage's end or, with `step`, a point within it. Earlier points within it are then deleted."""
-        earlier = self._numbered(f"{stage}_step_")
+        """Begins to save a stage's end or, with `step`, a point within it. `state` may be donated on return."""
+        self.wait()
+        earlier = self._numbered(f"{stage}_step_") if jax.process_index() == 0 else []
         # The next stage starts a fresh optimiser, so a finished one's is of no use.
         items = state.weights | {"teachers": state.teachers, "optimizer": state.optimizer if step else {}}
         arguments = {name: ocp.args.StandardSave(item) for name, item in items.items() if jax.tree.leaves(item)}
         self.folder.mkdir(parents=True, exist_ok=True)
-        with _checkpointer() as checkpointer:
-            checkpointer.save(self.folder / _name(stage, step), args=ocp.args.Composite(**arguments), force=True)
-        for old in earlier:
-            (self.folder / _name(stage, old)).rmtree()
+        checkpointer = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler())
+        checkpointer.save(self.folder / _name(stage, step), args=ocp.args.Composite(**arguments), force=True)
+        self._saving = checkpointer, [self.folder / _name(stage, old) for old in earlier if old != step]
+
+    def wait(self) -> None:
+        """Returns once the last save is complete. Only then are its stage's earlier checkpoints deleted."""
+        if self._saving:
+            (checkpointer, superseded), self._saving = self._saving, None
+            checkpointer.close()
+            for path in superseded:
+                path.rmtree()
 
     def weights(self, stage: str, shapes: Variables, mesh: jax.sharding.Mesh) -> Weights:
-        """`shapes` are those of one role's trainable variables."""
+        """`shapes` are those of one role's trainable variables, in the dtypes wanted. `mesh` may be one host's."""
         roles = [role for role in ROLES if (self.folder / stage / role).exists()]
         return self._restore(stage, dict.fromkeys(roles, shapes), mesh)
 
@@ -57,13 +66,10 @@ class Checkpoints:
         return TrainState({role: items[role] for role in shapes.weights}, items["teachers"], items["optimizer"])
 
     def _restore(self, name: str, shapes: dict[str, Any], mesh: jax.sharding.Mesh) -> dict[str, Any]:
-        targets = jax.tree.map(
-            lambda shape, where: jax.ShapeDtypeStruct(shape.shape, shape.dtype, sharding=where),
-            *(shapes, sharding.weight_shardings(shapes, mesh)),
-        )
+        targets = sharding.abstract(shapes, mesh)
         arguments = {key: ocp.args.StandardRestore(item) for key, item in targets.items() if jax.tree.leaves(item)}
         try:
-            with _checkpointer() as checkpointer:
+            with ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as checkpointer:
                 restored = checkpointer.restore(self.folder / name, args=ocp.args.Composite(**arguments))
         except (OSError, ValueError, KeyError) as error:
             raise UserError(
@@ -79,7 +85,3 @@ class Checkpoints:
 
 def _name(stage: str, step: int | None) -> str:
     return f"{stage}_step_{step}" if step else stage
-
-
-def _checkpointer() -> Any:
-    return ocp.Checkpointer(ocp.CompositeCheckpointHandler())

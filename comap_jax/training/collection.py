@@ -13,6 +13,8 @@ from comap_jax.rollout.coach import Brief
 from comap_jax.rollout.episodes import transcribe
 from comap_jax.rollout.scheduler import Job, Scheduler, Seat
 from comap_jax.training.arena import Arena
+from comap_jax.training.hosts import Hosts
+from comap_jax.training.journal import Journal
 from comap_jax.training.speed import sampling_speed
 from comap_jax.training.stages import Stage, draw_tasks
 
@@ -24,10 +26,11 @@ def collect(
     store: Trajectories,
     new_scheduler: Callable[[], Scheduler],
     advance: Callable[..., None],
-    report: Callable[[int, dict[str, Any]], None],
+    journal: Journal,
+    hosts: Hosts,
 ) -> None:
-    """Writes the shards that are missing, and reports on each. Each starts from empty caches, so it comes out the
-    same whether or not the run was interrupted before it."""
+    """Writes the shards that are missing, and reports on each. A shard is played by one host from empty caches, so
+    it comes out the same on any number of hosts, and whether or not the run was interrupted before it."""
     experiment = arena.experiment
     seed = f"{experiment.run.seed}/{stage.name}"
     groups = list(enumerate(draw_tasks(arena.tasks(experiment.env.train_split), stage.tasks, seed)))
@@ -35,22 +38,28 @@ def collect(
     shards = [groups[first : first + per_shard] for first in range(0, len(groups), per_shard)]
     job = _demonstrator(arena, prompts) if stage.round is None else _learner(stage, arena, prompts)
 
-    for index, shard in enumerate(shards):
+    def write_shard(index: int) -> dict[str, Any]:
         path = store.path(stage.name, index, len(shards))
         if path.exists():
-            advance(len(shard) * stage.group_size)
-            continue
+            advance(len(shards[index]) * stage.group_size)
+            return _describe(store.read(path), prompts)
         jobs: list[Job[Episode]] = [
             functools.partial(job, task=task, seed=f"{seed}/{group}/{member}", group=group)
-            for group, task in shard
+            for group, task in shards[index]
             for member in range(stage.group_size)
         ]
         scheduler = new_scheduler()
         episodes = scheduler.run(jobs, advance)
-        decisions = sum(len(episode.steps) for episode in episodes)
-        report(index, _describe(episodes, prompts) | sampling_speed(scheduler, decisions))
+        report = _describe(episodes, prompts)
+        report |= sampling_speed(scheduler, report["decisions"])
         store.write(path, episodes)
-    store.finish(stage.name, len(shards))
+        return report
+
+    reports = hosts.each(lambda: list(map(write_shard, hosts.share(range(len(shards))))))
+    for index, report in enumerate(reports):
+        journal.record("collect", stage.name, index, report)
+    journal.flush()
+    hosts.lead(lambda: store.finish(stage.name, len(shards)))
 
 
 def _demonstrator(arena: Arena, prompts: Prompts) -> Callable[..., Any]:
@@ -78,6 +87,7 @@ def _learner(stage: Stage, arena: Arena, prompts: Prompts) -> Callable[..., Any]
 def _describe(episodes: list[Episode], prompts: Prompts) -> dict[str, Any]:
     steps = [step for episode in episodes for step in episode.steps]
     return agent_metrics(episodes) | {
+        "decisions": len(steps),
         "expert_queries": sum(episode.expert_queries for episode in episodes),
         "state_gated": sum(step.state_gated for step in steps),
         "clipped_observations": sum(step.observation.ids[-1] != prompts.tokenizer.end_of_turn for step in steps),

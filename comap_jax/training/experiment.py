@@ -10,14 +10,16 @@ from comap_jax.agents.policy import Decoding
 from comap_jax.data.packing import Packing
 from comap_jax.data.prompts import Prompting
 from comap_jax.errors import UserError
+from comap_jax.models.attention import KERNELS
 from comap_jax.models.config import Lora
+from comap_jax.models.execution import REMATERIALISATION
 from comap_jax.objectives.credit import Credit
 from comap_jax.objectives.objective import Objective
 from comap_jax.objectives.term import Term
 from comap_jax.rollout.coach import Coaching
 from comap_jax.sampling.sampler import Batching
+from comap_jax.training.mesh import Mesh
 from comap_jax.training.optimizer import Optimizer
-from comap_jax.training.sharding import Mesh
 
 
 def _at_least(section: object, **floors: float) -> None:
@@ -53,11 +55,22 @@ class Model:
     share_weights: bool = False
     #: Of the backbone and activations. "auto" is float32 on CPU and bfloat16 elsewhere.
     dtype: str = "auto"
-    rematerialise: bool = True
+    #: What the backward pass computes again, to save memory: "nothing", "elementwise" or whole "layers".
+    rematerialise: str = "layers"
+    #: Run the layers as one loop. None is False on CPU and True elsewhere.
+    scan: bool | None = None
+    #: The training kernel. "auto" is "pallas" on a TPU, "cudnn" on a GPU that has it, and otherwise "blocks".
+    attention: str = "auto"
 
     def __post_init__(self) -> None:
-        if self.dtype not in ("auto", "float32", "bfloat16"):
-            raise UserError(f"Model.dtype must be auto, float32 or bfloat16, not {self.dtype!r}.")
+        choices = {
+            "dtype": ("auto", "float32", "bfloat16"),
+            "rematerialise": tuple(REMATERIALISATION),
+            "attention": ("auto", *KERNELS),
+        }
+        for name, allowed in choices.items():
+            if getattr(self, name) not in allowed:
+                raise UserError(f"Model.{name} must be one of {', '.join(allowed)}, not {getattr(self, name)!r}.")
         if self.lora and not self.pretrained:
             raise UserError("LoRA needs a pretrained backbone. Set Model.pretrained, or Model.lora = None.")
 
@@ -178,16 +191,9 @@ class Experiment:
 
 
 _OPERATIONAL = (
-    *(
-        "Rounds.count",
-        "Run.log_steps",
-        "Run.profile",
-        "Run.checkpoint_seconds",
-        "Model.rematerialise",
-        "Mesh",
-        "Batching",
-    ),
-    *("Packing.micro_batch_rows", "Env.workers", "Env.timeout", "Env.options.data_dir"),
+    *("Rounds.count", "Run.log_steps", "Run.profile", "Run.checkpoint_seconds", "Mesh", "Batching"),
+    *("Model.rematerialise", "Model.scan", "Model.attention", "Packing.micro_batch_rows"),
+    *("Env.workers", "Env.timeout", "Env.options.data_dir"),
 )
 
 

@@ -9,11 +9,14 @@ from typing import Any
 import jax
 import numpy as np
 
+from comap_jax import sharding
 from comap_jax.data.packing import pack
 from comap_jax.errors import UserError
-from comap_jax.models.qwen3 import Qwen3, Variables
-from comap_jax.training import sharding, speed
+from comap_jax.models.qwen3 import Qwen3
+from comap_jax.training import speed
+from comap_jax.training.backbone import Backbone
 from comap_jax.training.experiment import Experiment
+from comap_jax.training.hosts import Hosts
 from comap_jax.training.journal import Journal
 from comap_jax.training.stages import Curriculum
 from comap_jax.training.step import Trainer, TrainState
@@ -27,21 +30,26 @@ def fit(
     experiment: Experiment,
     curriculum: Curriculum,
     trainer: Trainer,
-    state: TrainState,
-    backbone: Variables,
+    start: Callable[[], TrainState],
+    backbone: Backbone,
     workdir: Workdir,
     journal: Journal,
+    hosts: Hosts,
     advance: Callable[..., None],
 ) -> TrainState:
-    """Goes on from the stage's latest checkpoint, if it has one, and otherwise from `state`, which it consumes."""
+    """Goes on from the stage's latest checkpoint, if it has one, and otherwise from `start()`.
+
+    Every host packs every batch, so they agree on the steps, and a run resumes on any number of them.
+    """
     stage, run = curriculum.stage, experiment.run
     if taken := workdir.checkpoints.steps_within(stage.name):
-        state = workdir.checkpoints.state(stage.name, taken, jax.eval_shape(lambda: state), trainer.mesh)
-    key = jax.random.fold_in(jax.random.key(run.seed), zlib.crc32(stage.name.encode()))
-    batches = pack(curriculum, stage.objective.layout, experiment.packing, sharding.batch_devices(trainer.mesh))
+        state = workdir.checkpoints.state(stage.name, taken, trainer.state_shapes(backbone.shapes), trainer.mesh)
+    else:
+        state = start()
+    batches = pack(curriculum, stage.objective.layout, experiment.packing, sharding.row_shards(trainer.mesh))
     meter, saved_at, step, episodes, decisions = _Meter(trainer.model), time.monotonic(), 0, 0, 0
 
-    def log() -> None:
+    def log(step: int) -> None:
         metrics = meter.read()
         journal.record("train", stage.name, step, metrics)
         advance(0, f"loss {metrics['loss']:.3f}")
@@ -52,12 +60,25 @@ def fit(
 
     with contextlib.ExitStack() as finishing, contextlib.ExitStack() as tracing:
         finishing.callback(journal.flush)
+        finishing.callback(workdir.checkpoints.wait)
         for step, batch in enumerate(batches, 1):
             new_episodes, new_decisions = curriculum.episodes - episodes, curriculum.decisions - decisions
             episodes, decisions = curriculum.episodes, curriculum.decisions
             advance(new_episodes)
             if step <= taken:
                 continue
+            # This comes after packing, since on several hosts it waits for the last step to end.
+            due = not meter.steps and time.monotonic() - saved_at > run.checkpoint_seconds
+            saves, stopped = hosts.vote(due)
+            if saves and step - 1 > taken:
+                if meter.steps:
+                    log(step - 1)
+                journal.flush()
+                workdir.checkpoints.save(stage.name, state, step - 1)
+                saved_at = time.monotonic()
+            if stopped:
+                raise stopped
+
             # Measured at the middle of the batch, so that neither the first rate nor the last is zero.
             progress = (episodes - max(new_episodes, 1) / 2) / curriculum.total
             rate = stage.learning_rate * experiment.optimizer.schedule(progress)
@@ -65,7 +86,8 @@ def fit(
             if run.profile == stage.name and step - taken == _PROFILED_STEPS.start:
                 tracing.enter_context(jax.profiler.trace(workdir.path / "tensorboard"))
                 tracing.callback(meter.wait)
-            state, metrics = trainer.step(state, backbone, batch, rate, jax.random.fold_in(key, step))
+            seed = zlib.crc32(f"{run.seed}/{stage.name}/{step}".encode())
+            state, metrics = trainer.step(state, backbone.frozen, batch, rate, seed)
             meter.add(
                 metrics | speed.batch_work(trainer.model, batch) | {"learning_rate": rate, "decisions": new_decisions}
             )
@@ -73,13 +95,9 @@ def fit(
                 tracing.close()
 
             if step % run.log_steps == 0:
-                log()
-                if time.monotonic() - saved_at > run.checkpoint_seconds:
-                    journal.flush()
-                    workdir.checkpoints.save(stage.name, state, step)
-                    saved_at = time.monotonic()
+                log(step)
         if meter.steps:
-            log()
+            log(step)
     return state
 
 
@@ -105,7 +123,7 @@ class _Meter:
         for skipped in columns["skipped"]:
             self.skipped_in_a_row = self.skipped_in_a_row + 1 if skipped else 0
         work = (columns["tokens"].sum(), columns["decisions"].sum(), columns.pop("flops").sum())
-        metrics = speed.rates(self._model, seconds, *work) | {"training_seconds": seconds}
+        metrics = speed.rates(self._model, seconds, *work, jax.process_count()) | {"training_seconds": seconds}
         for name, values in columns.items():
             weights = columns[name.replace("loss/", "targets/")] if name.startswith("loss/") else np.ones(len(steps))
             if weights.any():

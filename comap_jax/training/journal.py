@@ -18,25 +18,27 @@ _FLUSH_SECONDS = 15.0
 class Journal:
     """Holds one record for each (event, stage, step), so work done again after a resume adds no line.
 
-    Both files are rewritten whole, since a bucket cannot append.
+    Both files are rewritten whole, since a bucket cannot append. Only the leading host `writes`.
     """
 
-    def __init__(self, workdir: epath.Path) -> None:
+    def __init__(self, workdir: epath.Path, writes: bool = True) -> None:
         self._lines, self._events = (workdir / "metrics.jsonl", workdir / "tensorboard" / "events.out.tfevents.comap")
         records = map(json.loads, self._lines.read_text().splitlines()) if self._lines.exists() else ()
         self._records = {(record["event"], record["stage"], record["step"]): record for record in records}
-        self._flushed = time.monotonic()
+        self._flushed, self._writes = time.monotonic(), writes
 
     def record(self, event: str, stage: str, step: int, values: Mapping[str, Any]) -> None:
         flat = {name: value if math.isfinite(value) else None for name, value in _flatten(values)}
         self._records[event, stage, step] = {"event": event, "stage": stage, "step": step, "time": time.time(), **flat}
-        if event != "train" or time.monotonic() - self._flushed > _FLUSH_SECONDS:
+        if time.monotonic() - self._flushed > _FLUSH_SECONDS:
             self.flush()
 
     def total(self, name: str) -> float:
         return sum(record.get(name) or 0 for record in self._records.values())
 
     def flush(self) -> None:
+        if not self._writes:
+            return
         write_atomically(self._lines, "".join(json.dumps(record) + "\n" for record in self._records.values()))
         write_atomically(self._events, tfrecord.frame(event.SerializeToString() for event in self._as_events()))
         self._flushed = time.monotonic()

@@ -2,9 +2,9 @@
 
 import functools
 import itertools
-from typing import Any
 
 from comap_jax import compilation
+from comap_jax.data.episode import Episode
 from comap_jax.data.prompts import Prompts
 from comap_jax.errors import UserError
 from comap_jax.evaluation.metrics import agent_metrics, world_model_metrics
@@ -19,6 +19,7 @@ from comap_jax.training.backbone import Backbone, check_model, weights_revision
 from comap_jax.training.collection import collect
 from comap_jax.training.console import Console
 from comap_jax.training.fit import fit
+from comap_jax.training.hosts import Hosts
 from comap_jax.training.journal import Journal
 from comap_jax.training.speed import sampling_speed
 from comap_jax.training.stages import IMITATION, Curriculum, Stage, round_name, stages
@@ -34,7 +35,7 @@ class Loop:
     ) -> None:
         self.arena, self.workdir, self.console = arena, workdir, console
         self.experiment = experiment = arena.experiment
-        self.stages, self.mesh = stages(experiment), experiment.mesh.build()
+        self.stages, self.mesh, self.hosts = stages(experiment), experiment.mesh.build(), Hosts()
         self._trainers: dict[Objective, Trainer] = {}
 
         if experiment.run.profile not in (None, *(stage.name for stage in self.stages)):
@@ -50,31 +51,36 @@ class Loop:
         self.prompts = Prompts(experiment.prompting, tokenizer, arena.env.language.instructions)
         self.backbone = Backbone(experiment.model, tokenizer, self.mesh)
         forked = self._parent_weights(*parent) if parent and not workdir.checkpoints.rounds() else None
+        _ = self.backbone.frozen  # Damaged weights are found before anything is written.
 
-        workdir.claim(experiment, config, revisions, parent and f"{parent[0].path}:{parent[1]}")
+        self.hosts.lead(
+            lambda: workdir.claim(experiment, config, revisions, parent and f"{parent[0].path}:{parent[1]}")
+        )
         for name in revisions:
             if revisions[name] != workdir.manifest()["revisions"][0][name]:
                 console.say(f"Warning: this run began with other {name}. run.json records both revisions.")
-        self.journal = Journal(workdir.path)
+        self.journal = Journal(workdir.path, self.hosts.leads)
         if not saved:
-            lexicon.save_tokenizer(tokenizer, workdir.tokenizer)
+            self.hosts.lead(lambda: lexicon.save_tokenizer(tokenizer, workdir.tokenizer))
         if parent and forked:
             self._fork(parent[0], forked)
 
     def train(self) -> None:
-        for stage in self._unfinished():
-            if not self.workdir.checkpoints.has(stage.name):
-                self._collect(stage)
-                self._fit(stage)
-            if stage.round is not None:
-                self.workdir.add_round(self._evaluate(stage))
-                self.console.results(self.workdir.rounds())
+        with self.hosts.catching_signals():
+            for stage in self._unfinished():
+                if not self.workdir.checkpoints.has(stage.name):
+                    self._collect(stage)
+                    self._fit(stage)
+                if stage.round is not None:
+                    self._evaluate(stage)
+                    self.console.results(self.workdir.rounds())
 
     def collect_next(self) -> Stage | None:
         """Collects the episodes that the first untrained stage needs."""
         stage = next((stage for stage in self._unfinished() if not self.workdir.checkpoints.has(stage.name)), None)
         if stage:
-            self._collect(stage)
+            with self.hosts.catching_signals():
+                self._collect(stage)
         return stage
 
     def _unfinished(self) -> list[Stage]:
@@ -88,26 +94,33 @@ class Loop:
     def _weights(self, stage_name: str) -> Weights:
         return self.workdir.checkpoints.weights(stage_name, self.backbone.shapes, self.mesh)
 
+    def _sampling_weights(self, stage_name: str) -> Weights:
+        """Each host reads its own copy, so nothing passes through one device or host in float32."""
+        return self.workdir.checkpoints.weights(stage_name, self.backbone.sampling_shapes, self.backbone.sampling_mesh)
+
     def _collect(self, stage: Stage) -> None:
         if stage.name in self.workdir.trajectories.splits():
             return
-        weights = None if stage.round is None else self._weights(self._before(stage))
+        weights = None if stage.round is None else self._sampling_weights(self._before(stage))
         new_scheduler = functools.partial(self.arena.scheduler, self.backbone, weights)
-        report = functools.partial(self.journal.record, "collect", stage.name)
-        with self.console.progress(f"{stage.name}: collect", stage.tasks * stage.group_size) as advance:
-            collect(stage, self.arena, self.prompts, self.workdir.trajectories, new_scheduler, advance, report)
+        store, episodes = self.workdir.trajectories, len(self.hosts.share(range(stage.tasks))) * stage.group_size
+        with self.console.progress(f"{stage.name}: collect", episodes) as advance:
+            collect(stage, self.arena, self.prompts, store, new_scheduler, advance, self.journal, self.hosts)
 
     def _fit(self, stage: Stage) -> None:
         experiment, workdir = self.experiment, self.workdir
         if stage.objective not in self._trainers:
             optimizer = experiment.optimizer.build()
-            self._trainers[stage.objective] = Trainer(self.backbone.model, stage.objective, optimizer, self.mesh)
+            self._trainers[stage.objective] = Trainer(self.backbone.model, stage.objective, optimizer)
         trainer, seed = self._trainers[stage.objective], f"{experiment.run.seed}/{stage.name}"
         curriculum = Curriculum(stage, workdir.trajectories, self.prompts, experiment.credit, seed)
         with self.console.progress(f"{stage.name}: train", curriculum.total) as advance:
-            state, frozen = self._starting_state(stage, trainer), self.backbone.frozen
-            state = fit(experiment, curriculum, trainer, state, frozen, workdir, self.journal, advance)
+            start = functools.partial(self._starting_state, stage, trainer)
+            state = fit(
+                experiment, curriculum, trainer, start, self.backbone, workdir, self.journal, self.hosts, advance
+            )
         workdir.checkpoints.save(stage.name, state)
+        workdir.checkpoints.wait()
 
     def _starting_state(self, stage: Stage, trainer: Trainer) -> TrainState:
         if stage.round is None:
@@ -118,7 +131,7 @@ class Loop:
             teachers = self.workdir.checkpoints.teachers(self._before(stage), shapes, self.mesh)
         return trainer.start(self._weights(self._before(stage)), teachers)
 
-    def _evaluate(self, stage: Stage) -> dict[str, Any]:
+    def _evaluate(self, stage: Stage) -> None:
         """Plays the development and test tasks. The world model is scored on the same transitions every round."""
         settings, language, store = self.experiment.evaluation, self.arena.env.language, self.workdir.trajectories
         dev_tasks = self.arena.tasks(DEV)
@@ -129,12 +142,10 @@ class Loop:
         jobs = self.arena.evaluation(self.prompts, tasks)
         jobs += [functools.partial(predict_again, episode=episode, prompts=self.prompts) for episode in first]
 
-        scheduler = self.arena.scheduler(self.backbone, self._weights(stage.name))
-        with self.console.progress(f"{stage.name}: evaluate", len(jobs)) as advance:
-            episodes = scheduler.run(jobs, advance)
+        scheduler = self.arena.scheduler(self.backbone, self._sampling_weights(stage.name))
+        with self.console.progress(f"{stage.name}: evaluate", len(self.hosts.share(jobs))) as advance:
+            episodes: list[Episode] = self.hosts.each(lambda: scheduler.run(self.hosts.share(jobs), advance))
         dev, test, fixed = episodes[: len(dev_tasks)], episodes[len(dev_tasks) : len(tasks)], episodes[len(tasks) :]
-        store.keep(f"dev_{stage.name}", dev)
-        store.keep(f"test_{stage.name}", test)
         result = {
             "round": stage.round,
             "split": self.experiment.env.test_split,
@@ -143,9 +154,16 @@ class Loop:
             "world_model_on_policy": world_model_metrics(test, language),
             "dev": agent_metrics(dev) | {"world_model_on_policy": world_model_metrics(dev, language)},
         }
-        speed = sampling_speed(scheduler, sum(len(episode.steps) for episode in episodes))
+        speed = sampling_speed(scheduler, sum(len(episode.steps) for episode in self.hosts.share(episodes)))
         self.journal.record("evaluate", stage.name, 0, result | speed | {"compilations": compilation.count()})
-        return result
+
+        def commit() -> None:
+            store.keep(f"dev_{stage.name}", dev)
+            store.keep(f"test_{stage.name}", test)
+            self.journal.flush()
+            self.workdir.add_round(result)
+
+        self.hosts.lead(commit)
 
     def _parent_weights(self, parent: Workdir, number: int) -> Weights:
         theirs, ours = parent.manifest()["experiment"], self.experiment.identity()
@@ -157,9 +175,14 @@ class Loop:
     def _fork(self, parent: Workdir, weights: Weights) -> None:
         """Takes over the parent's warm-up episodes, which rounds replay, and its weights as round 0."""
         store = self.workdir.trajectories
-        for split in (IMITATION, round_name(0)):
-            shards = parent.trajectories.shards(split)
-            for shard in shards:
-                write_atomically(store.folder / shard.name, shard.read_bytes())
-            store.finish(split, len(shards))
+
+        def copy_episodes() -> None:
+            for split in (IMITATION, round_name(0)):
+                shards = parent.trajectories.shards(split)
+                for shard in shards:
+                    write_atomically(store.folder / shard.name, shard.read_bytes())
+                store.finish(split, len(shards))
+
+        self.hosts.lead(copy_episodes)
         self.workdir.checkpoints.save(round_name(0), TrainState(weights, {}, {}))
+        self.workdir.checkpoints.wait()

@@ -48,12 +48,9 @@ class Optimizer:
 
 
 def _matrices(weights: Any) -> Any:
-    return jax.tree.map(lambda leaf: leaf.ndim == 2, weights)
+    """A layer's vectors are stacked too, so two axes alone do not make a matrix."""
+    return jax.tree.map_with_path(lambda path, leaf: leaf.ndim == 3 or path[-1].key.endswith("embedding"), weights)
 
 
 def _hidden_matrices(weights: Any) -> Any:
-    def numbers(path: Any, leaf: Any) -> Any:
-        is_hidden = leaf.ndim == 2 and not path[-1].key.endswith("embedding")
-        return optax.contrib.MuonDimensionNumbers() if is_hidden else None
-
-    return jax.tree.map_with_path(numbers, weights)
+    return jax.tree.map(lambda leaf: optax.contrib.MuonDimensionNumbers(1, 2) if leaf.ndim == 3 else None, weights)

@@ -10,16 +10,18 @@ from comap_jax.models.qwen3 import Qwen3
 from comap_jax.rollout.scheduler import Scheduler
 
 
-def rates(model: Qwen3, seconds: float, tokens: float, decisions: float, flops: float) -> dict[str, float]:
+def rates(
+    model: Qwen3, seconds: float, tokens: float, decisions: float, flops: float, hosts: int = 1
+) -> dict[str, float]:
     return {
         "tokens_per_second": tokens / seconds,
         "decisions_per_second": decisions / seconds,
-        "flops_utilisation": flops / seconds / peak_flops(np.dtype(model.dtype)),
+        "flops_utilisation": flops / seconds / hosts / peak_flops(np.dtype(model.dtype)),
     }
 
 
 def sampling_speed(scheduler: Scheduler, decisions: int) -> dict[str, float]:
-    speed, samplers = scheduler.usage | {"decisions": decisions}, list(scheduler.samplers.values())
+    speed, samplers = dict(scheduler.usage), list(scheduler.samplers.values())
     if not samplers:
         return speed
     tokens = sum(sampler.tokens_read + sampler.tokens_written for sampler in samplers)

@@ -1,21 +1,20 @@
 """The train step: one jitted, donated, sharded program that updates the policy, the world model and the teachers."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from flax import struct
 from jaxtyping import Array, Float
 
-from comap_jax import compilation
+from comap_jax import compilation, sharding
 from comap_jax.data.rows import Batch, Rows
 from comap_jax.models.qwen3 import Qwen3, Variables
-from comap_jax.models.roles import Weights, weights_of
+from comap_jax.models.roles import POLICY, Weights, weights_of
 from comap_jax.objectives.objective import Objective, summed_losses
-from comap_jax.training import sharding
 
 Metrics = dict[str, Float[Array, ""]]
 
@@ -38,9 +37,9 @@ def train_step(
     backbone: Variables,
     batch: Batch,
     learning_rate: Float[Array, ""],
-    key: Array,
+    dropout_seed: Array,
 ) -> tuple[TrainState, Metrics]:
-    gradients, metrics = gradients_of(model, objective, state, backbone, batch, key)
+    gradients, metrics = gradients_of(model, objective, state, backbone, batch, jax.random.key(dropout_seed))
     weights, teachers, moments = dict(state.weights), dict(state.teachers), dict(state.optimizer)
     finite = jnp.isfinite(metrics["loss"] + optax.tree.norm(gradients))
     # Weights that had no rows stay put, or momentum and decay would move them.
@@ -92,7 +91,8 @@ def _accumulate(
         return optax.tree.add(sums, jax.grad(loss, has_aux=True)(weights, index))
 
     nothing = dict.fromkeys(["loss", *(f"loss/{name}" for name in counts)], jnp.zeros(()))
-    gradient, metrics = jax.lax.fori_loop(0, _passes(rows), add, (optax.tree.zeros_like(weights), nothing))
+    with jax.named_scope(f"passes.{learner}"):
+        gradient, metrics = jax.lax.fori_loop(0, _passes(rows), add, (optax.tree.zeros_like(weights), nothing))
     return gradient, metrics | {f"targets/{name}": count for name, count in counts.items()}
 
 
@@ -102,36 +102,49 @@ def _passes(rows: Rows) -> Array:
 
 
 class Trainer:
-    """The train step of one objective, compiled for one mesh."""
+    """The train step of one objective, compiled for the model's mesh."""
 
-    def __init__(
-        self, model: Qwen3, objective: Objective, optimizer: optax.GradientTransformation, mesh: jax.sharding.Mesh
-    ) -> None:
-        self.model, self.objective, self.optimizer, self.mesh = model, objective, optimizer, mesh
-        self._step: Callable[..., tuple[TrainState, Metrics]] | None = None
+    def __init__(self, model: Qwen3, objective: Objective, optimizer: optax.GradientTransformation) -> None:
+        assert model.execution.mesh is not None
+        self.model, self.objective, self.optimizer, self.mesh = model, objective, optimizer, model.execution.mesh
+        self._step: Any = None
 
     def start(self, weights: Weights, teachers: dict[str, Variables]) -> TrainState:
         """A state of its own, with a fresh optimiser. A role with no weights yet copies the policy's, and a term
         with no teacher yet copies its role's."""
-        weights = {role: weights_of(role, weights) for role in self.objective.roles}
-        teachers = {term.name: teachers.get(term.name, weights[learner]) for learner, term in self.objective.teachers}
-        shardings = sharding.weight_shardings(jax.eval_shape(self._start, weights, teachers), self.mesh)
+        shardings = sharding.of_weights(jax.eval_shape(self._start, weights, teachers), self.mesh)
         return jax.jit(self._start, out_shardings=shardings)(weights, teachers)
 
+    def state_shapes(self, shapes: Variables) -> TrainState:
+        """What `start` would give, from the shapes of one role's variables."""
+        return sharding.abstract(jax.eval_shape(self._start, {POLICY: shapes}, {}), self.mesh)
+
     def _start(self, weights: Weights, teachers: dict[str, Variables]) -> TrainState:
+        weights = {role: weights_of(role, weights) for role in self.objective.roles}
+        teachers = {term.name: teachers.get(term.name, weights[learner]) for learner, term in self.objective.teachers}
         moments = {learner: self.optimizer.init(weights[learner]) for learner in self.objective.learners}
         return jax.tree.map(jnp.copy, TrainState(weights, teachers, moments))
 
     def step(
-        self, state: TrainState, backbone: Variables, batch: Batch, learning_rate: float, key: Array
+        self, state: TrainState, backbone: Variables, batch: Batch, learning_rate: float, seed: int
     ) -> tuple[TrainState, Metrics]:
-        """Consumes `state`."""
-        if self._step is None:
-            of_state, of_backbone = sharding.weight_shardings((state, backbone), self.mesh)
-            self._step = compilation.jit(
-                functools.partial(train_step, self.model, self.objective, self.optimizer),
-                in_shardings=(of_state, of_backbone, sharding.batch_sharding(self.mesh), None, None),
-                out_shardings=(of_state, None),
-                donate_argnums=0,
-            )
-        return self._step(state, backbone, batch, learning_rate, key)
+        """Consumes `state`. Every host passes the whole batch, and keeps the rows of its own devices."""
+        on_devices = jax.tree.map(lambda x: jax.make_array_from_callback(x.shape, self._split(x), x.__getitem__), batch)
+        return self._jitted(state)(state, backbone, on_devices, np.float32(learning_rate), np.uint32(seed))
+
+    def lower(self, state: TrainState, backbone: Variables, batch: Batch) -> jax.stages.Lowered:
+        """The same program, from shapes and shardings alone."""
+        shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=self._split(x)), batch)
+        return self._jitted(state).lower(state, backbone, shapes, np.float32(0), np.uint32(0))
+
+    def _split(self, array: np.ndarray) -> jax.sharding.NamedSharding:
+        return sharding.named("batch", array.shape, self.mesh)
+
+    def _jitted(self, state: TrainState) -> Any:
+        self._step = self._step or compilation.jit(
+            functools.partial(train_step, self.model, self.objective, self.optimizer),
+            self.model.execution.platform,
+            out_shardings=(sharding.of_weights(state, self.mesh), sharding.named("metrics", (), self.mesh)),
+            donate_argnums=0,
+        )
+        return self._step

@@ -1,57 +1,22 @@
 """The commands, end to end, on the `smoke` config."""
 
 import json
-import os
 import pathlib
 import shutil
 import signal
-import subprocess
-import sys
-import time
 
-import orbax.checkpoint as ocp
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from comap_jax.cli.main import main
 from comap_jax.data.shards import Trajectories
 from tests.bench import assert_trees_close
+from tests.cli.running import SMOKE, comap, start, untimed, wait_until, weights
 
 ROOT = pathlib.Path(__file__).parents[2]
-SMOKE = ["--config", "smoke"]
-ONE_DEVICE = {"JAX_NUM_CPU_DEVICES": "1", "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
 
 # They share one run, so they share one worker.
 pytestmark = pytest.mark.xdist_group("commands")
-
-
-def start(*arguments, script="from comap_jax.cli.main import main; sys.exit(main())"):
-    command = [sys.executable, "-c", f"import sys\n{script}", *map(str, arguments)]
-    return subprocess.Popen(
-        command, env=os.environ | ONE_DEVICE, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
-    )
-
-
-def comap(*arguments, **options):
-    process = start(*arguments, **options)
-    output, errors = process.communicate()
-    assert process.returncode == 0, errors
-    return output
-
-
-def untimed(workdir):
-    records = map(json.loads, (workdir / "metrics.jsonl").read_text().splitlines())
-    timed = ("time", "second", "utilisation", "compilations")
-    return [
-        {name: value for name, value in record.items() if not any(word in name for word in timed)} for record in records
-    ]
-
-
-def weights(workdir, stage):
-    return {
-        role: ocp.PyTreeCheckpointer().restore(workdir / "checkpoints" / stage / role, restore_args=None)
-        for role in ("policy", "world_model")
-    }
 
 
 @pytest.fixture(scope="module")
@@ -91,8 +56,7 @@ def test_killed_and_resumed_equals_uninterrupted(run, tmp_path, capsys):
     workdir = tmp_path / "run"
     arguments = ["train", *SMOKE, "--set", "Run.checkpoint_seconds = 0", "--workdir", workdir]
     process = start(*arguments)
-    while process.poll() is None and not (workdir / "checkpoints" / "imitation_step_10").exists():
-        time.sleep(0.01)
+    wait_until((workdir / "checkpoints" / "imitation_step_10").exists, process)
     process.send_signal(signal.SIGSTOP)
     assert main(list(map(str, arguments))) == 2
     assert "Another run is using" in capsys.readouterr().err
@@ -195,6 +159,8 @@ def test_an_untrained_hub_model_is_evaluated_with_examples(smollm2, tmp_path):
         (["train", "--config", "alfworld_tiny"], "ALFWORLD_DATA"),
         (["train", "--config", "smoke", "--config", "reward_free", "--set", "Coaching.dagger = True"], "never asks"),
         (["train", "--init-from", "nowhere"], "holds no run"),
+        (["train", "--distributed", "localhost"], "HOST:PORT,COUNT,RANK"),
+        (["plan", "--topology", "v5e-12"], "v5e-8, v5e-16"),
         (["eval"], "no model to evaluate"),
         (["eval", "--workdir", "nowhere"], "holds no run"),
     ],

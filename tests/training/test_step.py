@@ -6,14 +6,16 @@ import numpy as np
 import optax
 import pytest
 
+from comap_jax import sharding
 from comap_jax.data.prompts import flatten
 from comap_jax.models.config import Lora
+from comap_jax.models.execution import Execution
 from comap_jax.models.qwen3 import initial_variables
 from comap_jax.objectives.objective import Objective
 from comap_jax.objectives.policy import ExpertAction, PolicyGradient, RefinedAction, Revise
 from comap_jax.objectives.world import NextState, SelfDistillation
-from comap_jax.training import sharding
 from comap_jax.training.checkpoints import Checkpoints
+from comap_jax.training.mesh import Mesh
 from comap_jax.training.step import Trainer, TrainState, gradients_of
 from tests.bench import EVERY_TERM, assert_trees_close, randomised
 
@@ -22,13 +24,13 @@ SOME_TERMS = Objective((ExpertAction(), PolicyGradient(), Revise(), NextState(),
 
 
 def mesh(*sizes):
-    return sharding.Mesh(*sizes).build(jax.devices()[: np.prod(sizes)])
+    return Mesh(*sizes).build(jax.devices()[: np.prod(sizes)])
 
 
 @pytest.fixture(scope="module")
 def trainer(bench):
     # Adam would blow up the rounding noise of a gradient that is nearly zero.
-    return Trainer(bench.model, SOME_TERMS, optax.sgd(1.0, momentum=0.9), mesh(1, 1, 1))
+    return Trainer(bench.model.clone(execution=Execution(mesh=mesh(1, 1, 1))), SOME_TERMS, optax.sgd(1.0, momentum=0.9))
 
 
 def test_packed_gradients_equal_those_of_one_row_per_example(bench, gradients):
@@ -68,26 +70,29 @@ def test_every_term_gives_the_same_gradient_packed_or_a_step_at_a_time(bench, gr
 
 
 def test_one_device_and_eight_take_the_same_step(bench, trainer):
-    """They also differ in micro-batches: several unequal ones against one, and in rematerialisation."""
+    """The eight also take the TPU's path (scanned, rematerialised, Pallas), and one micro-batch against several."""
     one_by_one, at_once = bench.batch(SOME_TERMS), bench.batch(SOME_TERMS, devices=4)
     assert one_by_one["world_model"].trees.tokens[1].any()
-    sharded = Trainer(bench.model.clone(rematerialise=True), SOME_TERMS, trainer.optimizer, mesh(2, 2, 2))
-    expected = trainer.step(trainer.start(bench.weights, bench.teachers), {}, one_by_one, 0.1, KEY)
-    state, metrics = sharded.step(sharded.start(bench.weights, bench.teachers), {}, at_once, 0.1, KEY)
-    assert state.weights["policy"]["params"]["layers_0"]["up"]["kernel"].addressable_shards[0].data.shape == (32, 16)
+    sharded = Trainer(
+        bench.model.clone(execution=Execution(True, "layers", "pallas", mesh(2, 2, 2))), SOME_TERMS, trainer.optimizer
+    )
+    expected = trainer.step(trainer.start(bench.weights, bench.teachers), {}, one_by_one, 0.1, 0)
+    state, metrics = sharded.step(sharded.start(bench.weights, bench.teachers), {}, at_once, 0.1, 0)
+    assert state.weights["policy"]["params"]["layers"]["up"]["kernel"].addressable_shards[0].data.shape == (2, 32, 16)
     assert_trees_close((state, metrics), expected, 1e-4)
 
 
 def test_a_step_is_donated_keeps_dtypes_and_never_recompiles_even_after_a_restore(bench, trainer, tmp_path):
     state, batch = trainer.start(bench.weights, {}), bench.batch(SOME_TERMS)
     shapes, first = jax.eval_shape(lambda: state), state
-    state, before = trainer.step(state, {}, batch, 0.01, KEY)
+    state, before = trainer.step(state, {}, batch, 0.01, 0)
     assert all(leaf.is_deleted() for leaf in jax.tree.leaves(first))
 
     checkpoints, compiled = Checkpoints(tmp_path), trainer._step._cache_size()
-    state, _ = trainer.step(state, {}, bench.batch(SOME_TERMS, examples=bench.examples(SOME_TERMS)[:2]), 0.02, KEY)
+    state, _ = trainer.step(state, {}, bench.batch(SOME_TERMS, examples=bench.examples(SOME_TERMS)[:2]), 0.02, 0)
     checkpoints.save("round_1", state, step=2)
-    state, after = trainer.step(checkpoints.state("round_1", 2, shapes, trainer.mesh), {}, batch, 0.01, KEY)
+    checkpoints.wait()
+    state, after = trainer.step(checkpoints.state("round_1", 2, shapes, trainer.mesh), {}, batch, 0.01, 0)
     assert trainer._step._cache_size() == compiled
     assert jax.tree.map(lambda leaf: leaf.dtype, state) == jax.tree.map(lambda leaf: leaf.dtype, shapes)
     assert after["loss"] < before["loss"]
@@ -95,17 +100,31 @@ def test_a_step_is_donated_keeps_dtypes_and_never_recompiles_even_after_a_restor
 
 def test_a_checkpoint_saved_on_eight_devices_restores_on_two_and_on_one(bench, trainer, tmp_path):
     state = trainer.start(bench.weights, bench.teachers)
-    Checkpoints(tmp_path).save("round_1", sharding.place(state, mesh(2, 2, 2)), step=3)
+    (checkpoints := Checkpoints(tmp_path)).save("round_1", sharding.place(state, mesh(2, 2, 2)), step=3)
+    checkpoints.wait()
     for smaller in (mesh(1, 2, 1), mesh(1, 1, 1)):
         restored = Checkpoints(tmp_path).state("round_1", 3, jax.eval_shape(lambda: state), smaller)
         assert_trees_close(restored, state, 0)
         assert {len(leaf.devices()) for leaf in jax.tree.leaves(restored)} == {smaller.size}
 
 
+def test_training_on_during_a_save_does_not_change_it_and_the_older_one_outlives_it(bench, trainer, tmp_path):
+    state, batch, checkpoints = trainer.start(bench.weights, {}), bench.batch(SOME_TERMS), Checkpoints(tmp_path)
+    shapes = trainer.state_shapes(bench.weights["policy"])
+    for step in (1, 2):
+        saved = jax.tree.map(np.array, state)
+        checkpoints.save("round_1", state, step)
+        state, _ = trainer.step(state, {}, batch, 0.1, 0)
+    assert checkpoints.has("round_1_step_1")
+    checkpoints.wait()
+    assert [path.name for path in tmp_path.iterdir()] == ["round_1_step_2"]
+    assert_trees_close(checkpoints.state("round_1", 2, shapes, trainer.mesh), saved, 0)
+
+
 def test_the_teacher_is_the_moving_average_of_the_student(bench, trainer):
     state, batch = trainer.start(bench.weights, bench.teachers), bench.batch(SOME_TERMS)
     for _ in range(20):
-        state, _ = trainer.step(state, {}, batch, 0.0, KEY)
+        state, _ = trainer.step(state, {}, batch, 0.0, 0)
     student, start = bench.weights["world_model"], bench.teachers["self_distillation"]
     expected = jax.tree.map(lambda s, t: s + 0.9**20 * (t - s), student, start)
     assert_trees_close(state.teachers["self_distillation"], expected, 1e-5)
@@ -113,15 +132,15 @@ def test_the_teacher_is_the_moving_average_of_the_student(bench, trainer):
 
 def test_a_non_finite_step_changes_nothing_and_neither_does_a_role_without_rows(bench, trainer):
     state, batch = trainer.start(bench.weights, bench.teachers), bench.batch(SOME_TERMS)
-    state, _ = trainer.step(state, {}, batch, 0.1, KEY)
+    state, _ = trainer.step(state, {}, batch, 0.1, 0)
     before = jax.tree.map(np.array, state)
     batch["policy"].targets["revise"].value[0, 0, 0] = np.nan
-    state, metrics = trainer.step(state, {}, batch, 0.1, KEY)
+    state, metrics = trainer.step(state, {}, batch, 0.1, 0)
     assert metrics["skipped"] == 1
     assert_trees_close(state, before, 0)
 
     only_policy = bench.examples(Objective((ExpertAction(),)))
-    state, _ = trainer.step(state, {}, bench.batch(SOME_TERMS, examples=only_policy), 0.1, KEY)
+    state, _ = trainer.step(state, {}, bench.batch(SOME_TERMS, examples=only_policy), 0.1, 0)
     assert_trees_close(
         (state.weights["world_model"], state.teachers), (before.weights["world_model"], before.teachers), 0
     )
@@ -129,14 +148,14 @@ def test_a_non_finite_step_changes_nothing_and_neither_does_a_role_without_rows(
 
 
 def test_lora_in_bfloat16_trains_float32_adapters_with_dropout_off_for_the_policy_gradient(bench):
-    model = bench.model.clone(lora=Lora(dropout=0.5), dtype=jnp.bfloat16, rematerialise=True)
+    model = bench.model.clone(
+        lora=Lora(dropout=0.5), dtype=jnp.bfloat16, execution=Execution(True, "elementwise", mesh=mesh(1, 1, 1))
+    )
     initial = randomised(jax.jit(functools.partial(initial_variables, model))(KEY), 0)
     backbone = {"params": jax.tree.map(lambda x: jnp.asarray(x, jnp.bfloat16), initial.pop("params"))}
-    trainer = Trainer(model, SOME_TERMS, optax.adamw(1.0), mesh(1, 1, 1))
+    trainer = Trainer(model, SOME_TERMS, optax.adamw(1.0))
     (state, one), (_, other) = (
-        trainer.step(
-            trainer.start({"policy": initial}, {}), backbone, bench.batch(SOME_TERMS), 1e-3, jax.random.key(seed)
-        )
+        trainer.step(trainer.start({"policy": initial}, {}), backbone, bench.batch(SOME_TERMS), 1e-3, seed)
         for seed in (0, 1)
     )
     assert one["loss/policy_gradient"] == other["loss/policy_gradient"]

@@ -1,0 +1,41 @@
+"""Starts JAX for a command. It sets only what the user has not: JAX's own environment variables win."""
+
+import contextlib
+import os
+import pathlib
+import re
+
+import jax
+
+from comap_jax.errors import UserError
+
+
+def start(cpu_devices: int, distributed: str | None) -> None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
+        cache = pathlib.Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "comap_jax").expanduser()
+        jax.config.update("jax_compilation_cache_dir", str(cache))
+    if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+    if cpu_devices > 1 and jax.config.values["jax_num_cpu_devices"] < 0:
+        with contextlib.suppress(RuntimeError):  # In a notebook, JAX may have started already.
+            jax.config.update("jax_num_cpu_devices", cpu_devices)
+    if distributed is not None:
+        _join(distributed)
+
+
+def _join(cluster: str) -> None:
+    # The run handles SIGTERM itself. JAX's handler would swallow one that came while collecting.
+    jax.config.update("jax_enable_preemption_service", False)
+    if cluster == "auto":
+        try:
+            return jax.distributed.initialize()
+        except ValueError as error:
+            raise UserError("No pod or cluster was found. Give --distributed HOST:PORT,COUNT,RANK.") from error
+    match = re.fullmatch(r"(.+:\d+),(\d+),(\d+)", cluster)
+    if not match or int(match[3]) >= int(match[2]):
+        raise UserError(f"--distributed takes HOST:PORT,COUNT,RANK, with RANK below COUNT, not {cluster!r}.")
+    jax.distributed.initialize(
+        *(match[1], int(match[2]), int(match[3])),
+        cluster_detection_method="deactivate",
+        coordinator_bind_address=match[1],
+    )

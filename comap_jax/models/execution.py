@@ -1,0 +1,31 @@
+"""How a model is computed. None of it changes the result, beyond rounding."""
+
+import dataclasses
+
+import jax
+
+from comap_jax import sharding
+
+#: What the backward pass computes again, rather than keeps.
+REMATERIALISATION = {
+    "nothing": None,
+    "elementwise": jax.checkpoint_policies.dots_with_no_batch_dims_saveable,
+    "layers": jax.checkpoint_policies.nothing_saveable,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Execution:
+    #: The layers are one loop, which compiles quickly. On CPU they run faster unrolled.
+    scan: bool = False
+    rematerialise: str = "nothing"
+    #: A module of `kernels`.
+    attention: str = "blocks"
+    mesh: jax.sharding.Mesh | None = None
+
+    @property
+    def platform(self) -> str:
+        return self.mesh.devices.flat[0].platform if self.mesh else jax.default_backend()
+
+    def constrain(self, array: jax.Array, name: str) -> jax.Array:
+        return sharding.constrain(array, name, self.mesh)

@@ -1,0 +1,185 @@
+"""Compiles an experiment's train steps and sampler for a slice, and says whether they fit."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from comap_jax import sharding
+from comap_jax.data.rows import Batch
+from comap_jax.models import hub
+from comap_jax.models.config import HUB_PRESETS, Architecture, preset
+from comap_jax.models.kernels import pallas
+from comap_jax.models.tokenizer import Tokenizer
+from comap_jax.objectives.objective import Objective
+from comap_jax.planning import roofline, work, workload
+from comap_jax.planning.hlo import Program
+from comap_jax.planning.topologies import Topology
+from comap_jax.sampling import sampler
+from comap_jax.training import speed
+from comap_jax.training.backbone import Backbone, architecture
+from comap_jax.training.experiment import Experiment
+from comap_jax.training.step import Trainer
+
+_MOST_PADDING = 0.2
+
+
+@dataclasses.dataclass(frozen=True)
+class Compiled:
+    """`scratch` is what a chip needs beyond the arguments. With no `program`, the compiler found no room."""
+
+    program: Program | None
+    scratch: int
+
+
+class Planner:
+    def __init__(self, experiment: Experiment, topology: Topology, sizes: workload.Workload) -> None:
+        experiment.check_trainable()
+        self.experiment, self.topology, self.sizes = experiment, topology, sizes
+        self.prompts = workload.stand_in_prompts(experiment, sizes)
+        shape, devices = _architecture(experiment, self.prompts.tokenizer), topology.devices()
+        mesh, local = experiment.mesh.build(devices), devices[: topology.chips_per_host]
+        self.backbone = Backbone(experiment.model, self.prompts.tokenizer, mesh, shape, local)
+
+    def step(self, objective: Objective) -> tuple[Compiled, int, list[Batch], float]:
+        """A compiled train step, the bytes of its state on a chip, batches for it, and the decisions in one."""
+        backbone, mesh = self.backbone, self.backbone.mesh
+        trainer = Trainer(backbone.model, objective, self.experiment.optimizer.build())
+        state, frozen = trainer.state_shapes(backbone.shapes), sharding.abstract(backbone.frozen_shapes, mesh)
+        batches, decisions = workload.batches(
+            self.experiment, objective, self.sizes, self.prompts, sharding.row_shards(mesh)
+        )
+        compiled = _compile(trainer.lower(state, frozen, batches[0]), _bytes((state, frozen)))
+        return compiled, _bytes(state), batches, decisions
+
+    def sampling_memory(self) -> dict[str, int]:
+        backbone, experiment = self.backbone, self.experiment
+        own, frozen = (
+            sharding.abstract(x, backbone.sampling_mesh) for x in (backbone.sampling_shapes, backbone.frozen_shapes)
+        )
+        length = experiment.prompting.context_length
+        cache, programs = sampler.lower(backbone.sampling_model, frozen | own, experiment.batching, length)
+        return {
+            "weights": _bytes(own) * len(experiment.round_objective.roles),
+            "caches": 2 * _bytes(cache),
+            "scratch": max(_compile(program, _bytes((frozen, own, cache))).scratch for program in programs),
+        }
+
+    def plan(self) -> dict[str, Any]:
+        experiment, backbone, topology = self.experiment, self.backbone, self.topology
+        frozen, copy = (
+            _bytes(sharding.abstract(backbone.frozen_shapes, m)) for m in (backbone.mesh, backbone.sampling_mesh)
+        )
+        resident = {"backbone": frozen, "sampler_copy": copy * backbone.samples_from_a_copy}
+        memory, objectives = {}, {"warm_up": experiment.warmup_objective, "rounds": experiment.round_objective}
+        warm_up, rounds = ({t.name for ts in each.learners.values() for t in ts} for each in objectives.values())
+        # Compiling is slow, and a step that has all of another's terms needs more memory than it.
+        phases = ["warm_up"] if not experiment.rounds.count else ["rounds"] if warm_up <= rounds else list(objectives)
+        for phase in phases:
+            compiled, state, batches, decisions = self.step(objectives[phase])
+            memory[phase] = resident | {"state": state, "scratch": compiled.scratch}
+        memory["sampling"] = resident | self.sampling_memory()
+
+        peak = max(sum(parts.values()) for parts in memory.values())
+        result = {
+            "topology": topology.name,
+            "slices": topology.slices,
+            "hosts": topology.hosts,
+            "mesh": dict(backbone.mesh.shape),
+            "fits": peak <= topology.chip.hbm_bytes and compiled.program is not None,
+            "peak_hbm_bytes": peak,
+            "hbm_bytes": topology.chip.hbm_bytes,
+            "memory": memory,
+            "workload": dataclasses.asdict(self.sizes),
+        }
+        if compiled.program:
+            result |= self._costs(compiled.program, batches, decisions, copy or memory["sampling"]["weights"] // 2)
+        return result | {"advice": list(self._advice(result))}
+
+    def _costs(self, program: Program, batches: list[Batch], decisions: float, weight_bytes: int) -> dict[str, Any]:
+        experiment, model, topology = self.experiment, self.backbone.model, self.topology
+        tally, works = work.tally(program, model, batches), [speed.batch_work(model, batch) for batch in batches]
+        useful, tokens, padding = (
+            float(np.mean([each[name] for each in works])) for name in ("flops", "tokens", "padding")
+        )
+        flops, step = tally.flops * self.backbone.mesh.size, roofline.step_seconds(tally, topology)
+        to_sample = roofline.decision_seconds(experiment, model.shape, self.sizes, weight_bytes, topology)
+        run = roofline.run_seconds(experiment, self.sizes, topology.hosts, step["step_seconds"] / decisions, to_sample)
+        return {
+            "step": {
+                "row_length": experiment.packing.row_length,
+                "batch_decisions": experiment.packing.batch_decisions,
+                "tokens_per_decision": tokens / decisions,
+                "padding_share": padding / (tokens + padding),
+                "flops": flops,
+                "useful_flops": useful,
+                "flops_ratio": flops / useful,
+                "kernels": [name for name in pallas.PRODUCTS if any(name in i.scope for i in program.instructions())],
+                "collectives": {kind: dict(totals) for kind, totals in sorted(tally.collectives.items())},
+            },
+            "roofline_estimate": step | run,
+        }
+
+    def _advice(self, result: dict[str, Any]) -> Iterator[str]:
+        experiment, memory, hosts = self.experiment, result["memory"], self.topology.hosts
+        model, packing, rows = experiment.model, experiment.packing, sharding.row_shards(self.backbone.mesh)
+        over = {phase: sum(parts.values()) - result["hbm_bytes"] for phase, parts in memory.items()}
+        if (excess := over.pop("sampling")) > 0:
+            slots = math.floor(experiment.batching.slots * (1 - excess / memory["sampling"]["caches"]))
+            yield (
+                f"Set Batching.slots = {slots}, or shorten Prompting.context_length."
+                if slots > 0
+                else "One host cannot hold the model for sampling. Choose chips with more memory, or a smaller model."
+            )
+        if max(over.values()) > 0:
+            changes = {
+                'set Model.rematerialise = "layers"': model.rematerialise != "layers",
+                "set Packing.micro_batch_rows = 1": packing.micro_batch_rows > 1,
+                f"lower Packing.row_length towards {experiment.prompting.context_length}": packing.row_length
+                > experiment.prompting.context_length,
+                "move Mesh.data's devices to Mesh.fsdp": experiment.mesh.data != 1,
+                "set Model.lora = @Lora()": model.pretrained and not model.lora,
+                "choose a larger slice": True,
+            }
+            yield f"To make room for training, {', or '.join(change for change, helps in changes.items() if helps)}."
+        if result["fits"] and (step := result["step"])["padding_share"] > _MOST_PADDING:
+            rows *= packing.micro_batch_rows
+            decisions = 2 ** math.ceil(math.log2(3 * rows * packing.row_length / step["tokens_per_decision"]))
+            yield (
+                f"{step['padding_share']:.0%} of the step is padding. To fill {rows} rows at once, set "
+                f"Packing.batch_decisions = {decisions}, Packing.row_multiple = {rows} and "
+                f"Packing.max_rows = {4 * rows}."
+            )
+        episodes = experiment.rounds.tasks * experiment.rounds.group_size
+        if (shards := math.ceil(episodes / experiment.run.shard_episodes)) < hosts:
+            yield f"Only {shards} of {hosts} hosts collect. Raise Rounds.tasks, or lower Run.shard_episodes."
+
+
+def _architecture(experiment: Experiment, tokenizer: Tokenizer) -> Architecture:
+    """Qwen3's shapes are known, so planning for it needs no hub."""
+    source = experiment.model.pretrained
+    if source is None:
+        return architecture(experiment.model, tokenizer)
+    return preset(HUB_PRESETS[source]) if source in HUB_PRESETS else hub.read_architecture(hub.locate(source))
+
+
+def _bytes(tree: Any) -> int:
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(tree))
+
+
+def _compile(lowered: jax.stages.Lowered, argument_bytes: int) -> Compiled:
+    try:
+        compiled = lowered.compile()
+    except jax.errors.JaxRuntimeError as error:
+        used = re.search(r"Used ([\d.]+)([GT]) of [\d.]+G hbm", str(error))
+        if not used:
+            raise
+        return Compiled(None, int(float(used[1]) * 2 ** {"G": 30, "T": 40}[used[2]]) - argument_bytes)
+    sizes: Any = compiled.memory_analysis()
+    held = sizes.argument_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
+    total = held + sizes.temp_size_in_bytes + sizes.generated_code_size_in_bytes
+    return Compiled(Program(compiled.as_text() or ""), total - argument_bytes)

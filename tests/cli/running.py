@@ -1,0 +1,64 @@
+"""Runs `comap` in processes of its own, and reads what it leaves."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+
+SMOKE = ["--config", "smoke"]
+MAIN = "from comap_jax.cli.main import main; sys.exit(main())"
+
+
+def start(*arguments, script=MAIN, devices=1, environment=None):
+    settings = {"JAX_NUM_CPU_DEVICES": str(devices), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+    return subprocess.Popen(
+        [sys.executable, "-c", f"import sys\n{script}", *map(str, arguments)],
+        env=os.environ | settings | (environment or {}),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+
+
+def finish(process, status=0):
+    try:
+        output, errors = process.communicate(timeout=420)
+    finally:
+        process.kill()
+    assert process.returncode == status, errors
+    return output, errors
+
+
+def comap(*arguments, **options):
+    return finish(start(*arguments, **options))[0]
+
+
+def wait_until(condition, process):
+    while not condition():
+        assert process.poll() is None, process.communicate()[1]
+        time.sleep(0.01)
+
+
+def untimed(workdir):
+    records = map(json.loads, (workdir / "metrics.jsonl").read_text().splitlines())
+    timed = ("time", "second", "utilisation", "compilations")
+    return [
+        {name: value for name, value in record.items() if not any(word in name for word in timed)} for record in records
+    ]
+
+
+def weights(workdir, stage):
+    """Read with Orbax alone."""
+
+    def read(path):
+        checkpointer = ocp.PyTreeCheckpointer()
+        layout = checkpointer.metadata(path).item_metadata.tree
+        return checkpointer.restore(path, restore_args=jax.tree.map(lambda _: ocp.RestoreArgs(np.ndarray), layout))
+
+    roles = (workdir / "checkpoints" / stage / role for role in ("policy", "world_model"))
+    return {path.name: read(path) for path in roles if path.exists()}

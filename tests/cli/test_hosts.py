@@ -1,0 +1,98 @@
+"""Real processes that meet on loopback, as a pod's hosts do."""
+
+import json
+import shutil
+import signal
+import socket
+
+import pytest
+
+from tests.bench import assert_trees_close
+from tests.cli.running import SMOKE, comap, finish, start, untimed, wait_until, weights
+
+# Three shards of demonstrations, one short, so the hosts' shares are unequal. Later stages have one shard, so the
+# second host has no episodes.
+JOB = [*SMOKE, "--set", "Warmup.demonstrations = 272"]
+
+pytestmark = pytest.mark.xdist_group("hosts")
+
+
+@pytest.fixture(scope="module")
+def hosts():
+    started = []
+
+    def launch(*arguments):
+        with socket.create_server(("127.0.0.1", 0)) as server:
+            address = f"127.0.0.1:{server.getsockname()[1]}"
+        started.extend(start(*arguments, "--distributed", f"{address},2,{rank}") for rank in range(2))
+        return started[-2:]
+
+    yield launch
+    for process in started:
+        process.kill()
+
+
+@pytest.fixture(scope="module")
+def alone(tmp_path_factory):
+    workdir = tmp_path_factory.mktemp("alone") / "run"
+    comap("train", *JOB, "--workdir", workdir)
+    return workdir
+
+
+def losses(workdir, stage):
+    return {r["step"]: r["loss"] for r in untimed(workdir) if (r["event"], r["stage"]) == ("train", stage)}
+
+
+def test_two_hosts_are_stopped_and_killed_and_still_end_as_one_process_does(hosts, alone, tmp_path):
+    workdir = tmp_path / "run"
+    job, checkpoints = ["train", *JOB, "--set", "Run.checkpoint_seconds = 0", "--workdir", workdir], workdir / "checkpoints"
+
+    first, second = hosts(*job)
+    wait_until(lambda: list(workdir.glob("trajectories/*00000-of*")), first)
+    first.send_signal(signal.SIGTERM)
+    for process in (first, second):
+        finish(process, 143)
+    assert not checkpoints.exists()
+    collected = {path: path.stat().st_mtime_ns for path in workdir.glob("trajectories/*tfrecord*")}
+
+    first, second = hosts(*job)
+    wait_until((checkpoints / "imitation_step_10").exists, first)
+    second.kill()
+    first.communicate(timeout=200)
+    assert first.returncode not in (0, 2)
+    assert not (checkpoints / "imitation").exists()
+    shutil.copytree(workdir, tmp_path / "elsewhere")
+
+    for process in hosts(*job):
+        finish(process)
+    assert {path: path.stat().st_mtime_ns for path in collected} == collected
+    for shard in alone.glob("trajectories/*imitation*"):
+        assert (workdir / "trajectories" / shard.name).read_bytes() == shard.read_bytes()
+    rounds = json.loads((workdir / "summary.json").read_text())["rounds"]
+    assert [(entry["episodes"], entry["dev"]["episodes"]) for entry in rounds] == [(8, 8)] * 2
+
+    # The killed run also goes on from its checkpoint on one host, with another number of devices.
+    comap("train", "--workdir", tmp_path / "elsewhere")
+    for resumed in (workdir, tmp_path / "elsewhere"):
+        assert losses(resumed, "imitation") == pytest.approx(losses(alone, "imitation"), rel=1e-3)
+        assert_trees_close(weights(resumed, "imitation"), weights(alone, "imitation"), 5e-3)
+
+
+def test_sigterm_to_one_host_saves_a_step_that_both_agree_on(hosts, alone, tmp_path):
+    workdir = tmp_path / "run"
+    for part in ("tokenizer", "run.json"):
+        (shutil.copytree if (alone / part).is_dir() else shutil.copy)(alone / part, workdir / part)
+    first, second = hosts("train", *JOB, "--set", "Warmup.epochs = 1", "--set", "Run.profile = 'imitation'", "--workdir", workdir)
+    wait_until(lambda: list(workdir.glob("tensorboard/plugins/profile/*")), first)
+    second.send_signal(signal.SIGTERM)
+    for process in (first, second):
+        finish(process, 143)
+    (saved,) = (workdir / "checkpoints").iterdir()
+    assert saved.name == f"imitation_step_{max(losses(workdir, 'imitation'))}"
+
+
+def test_the_self_check_passes_and_leaves_nothing(hosts, tmp_path):
+    first, second = hosts("selfcheck", *SMOKE, "--set", "Model.attention = 'pallas'", "--workdir", tmp_path)
+    (_, report), _ = finish(first), finish(second)
+    assert all(words in report for words in ("on 2 host(s)", "pallas is within", "trainer agrees", "back unchanged"))
+    assert not list(tmp_path.iterdir())
