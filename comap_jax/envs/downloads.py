@@ -13,6 +13,7 @@ import zlib
 from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 
+from comap_jax.envs.alfworld import folder as alfworld_folder
 from comap_jax.errors import UserError
 
 __all__ = ["NAMES", "fetch"]
@@ -41,7 +42,7 @@ _ARCHIVES = {
             "valid_unseen/*/*/game.tw-pddl": 134,
         },
         variable="ALFWORLD_DATA",
-        default="~/.cache/alfworld",
+        default=alfworld_folder.DEFAULT,
     ),
 }
 NAMES = tuple(_ARCHIVES)

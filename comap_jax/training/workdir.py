@@ -140,7 +140,9 @@ def _code_revisions() -> dict[str, Any]:
         **{name: importlib.metadata.version(name) for name in ("jax", "flax")},
     }
     checkout = pathlib.Path(comap_jax.__file__).parents[1]
-    if (checkout / ".git").exists():
+    if commit := os.environ.get("COMAP_COMMIT"):  # The launcher ships the code without its history.
+        revisions["commit"] = commit
+    elif (checkout / ".git").exists():
         described = subprocess.run(
             "git describe --always --dirty", shell=True, cwd=checkout, capture_output=True, text=True
         )

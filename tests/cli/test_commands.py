@@ -167,7 +167,7 @@ def test_an_untrained_hub_model_is_evaluated_with_examples(smollm2, tmp_path):
 )
 def test_a_mistake_gets_a_short_message_and_writes_nothing(arguments, message, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.delenv("ALFWORLD_DATA", raising=False)
+    monkeypatch.setenv("ALFWORLD_DATA", str(tmp_path))
     assert main(arguments) == 2
     error = capsys.readouterr().err
     assert message in error

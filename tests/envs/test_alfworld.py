@@ -171,6 +171,7 @@ def test_only_solvable_games_are_listed(tmp_path, monkeypatch):
 
 def test_a_mistake_is_named(tmp_path, monkeypatch):
     monkeypatch.delenv("ALFWORLD_DATA", raising=False)
+    monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setitem(sys.modules, "textworld", None)
     write_game(tmp_path, "train/a/b", solvable=True)
     env = envs.make("alfworld", data_dir=tmp_path)

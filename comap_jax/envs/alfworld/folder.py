@@ -1,4 +1,4 @@
-"""The folder that `alfworld-download` writes: where the games are, and which of them count."""
+"""ALFWorld's data folder: where the games are, and which of them count."""
 
 import functools
 import os
@@ -13,24 +13,22 @@ _RELEASE = "json_2.1.1"
 _GAME = "game.tw-pddl"
 _SOLVABLE = re.compile(rb'[{,]\s*"solvable"\s*:\s*(\w+)')
 _TAIL_BYTES = 4096
-_HOW_TO_GET = 'Get the games with `pip install ".[alfworld]" && alfworld-download`'
+DEFAULT = "~/.cache/alfworld"
 
 
 class Folder:
-    """The games under `data_dir`, or else under ALFWORLD_DATA."""
+    """The games under `data_dir`, or else under ALFWORLD_DATA, or else where they are downloaded to."""
 
     def __init__(self, data_dir: str | os.PathLike[str] | None) -> None:
-        given = data_dir or os.environ.get("ALFWORLD_DATA")
-        if not given:
-            raise UserError(f"No ALFWorld data. {_HOW_TO_GET}, then set ALFWORLD_DATA or data_dir to them.")
+        given = data_dir or os.environ.get("ALFWORLD_DATA") or DEFAULT
         root = Path(given).expanduser().absolute()
         self.root = root / _RELEASE if (root / _RELEASE).is_dir() else root
         self.splits = tuple(split for split in SPLITS if (self.root / split).is_dir())
         games = (game for split in self.splits for game in (self.root / split).glob(f"*/*/{_GAME}"))
         if (example := next(games, None)) is None:
             raise UserError(
-                f"No ALFWorld games in {given}. {_HOW_TO_GET}, "
-                f"then set ALFWORLD_DATA or data_dir to the folder that holds {_RELEASE}."
+                f"No ALFWorld games in {given}. Get them with `comap data fetch alfworld`, "
+                f"or set ALFWORLD_DATA or data_dir to the folder that holds {_RELEASE}."
             )
         self._example = example
 
