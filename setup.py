@@ -21,6 +21,8 @@ setup(
         "cloudpickle",
         "etils[epath]",
         "flax>=0.12.8",
+        "fsspec",
+        "gcsfs",
         "gin-config>=0.5",
         "google-crc32c",
         "huggingface-hub",

@@ -1,10 +1,22 @@
-"""Writes that a reader sees whole or not at all, on a local disk or in a bucket."""
+"""Paths on a local disk or in a bucket, and writes that a reader sees whole or not at all."""
 
 import os
 import pathlib
 import uuid
 
+import fsspec
 from etils import epath
+
+
+def locate(path: os.PathLike[str] | str) -> epath.Path:
+    """A bucket's path, or an absolute local one."""
+    if "://" not in os.fspath(path):
+        return epath.Path(pathlib.Path(path).expanduser().resolve())
+    # Buckets are reached through gcsfs even where TensorFlow is installed. Its cache of listings would hide what
+    # other hosts write.
+    os.environ.setdefault("EPATH_USE_TF", "false")
+    fsspec.config.conf.setdefault("gcs", {})["use_listings_cache"] = False
+    return epath.Path(path)
 
 
 def write_atomically(path: epath.Path, content: bytes | str) -> None:

@@ -13,7 +13,7 @@ from etils import epath
 from comap_jax.data import schema, tfrecord
 from comap_jax.data.episode import Episode
 from comap_jax.errors import UserError
-from comap_jax.files import write_atomically
+from comap_jax.files import locate, write_atomically
 
 _NAME = "comap_episodes"
 _INFO = "dataset_info.json"
@@ -23,7 +23,7 @@ class Trajectories:
     """A shard appears whole or not at all, and a split is listed in the metadata once all its shards are there."""
 
     def __init__(self, folder: os.PathLike[str] | str) -> None:
-        self.folder = epath.Path(folder)
+        self.folder = locate(folder)
 
     def path(self, split: str, index: int, count: int) -> epath.Path:
         return self.folder / f"{_NAME}-{split}.tfrecord-{index:05d}-of-{count:05d}"

@@ -9,12 +9,10 @@ import subprocess
 import weakref
 from typing import Any
 
-from etils import epath
-
 import comap_jax
 from comap_jax.data.shards import Trajectories
 from comap_jax.errors import UserError
-from comap_jax.files import write_atomically
+from comap_jax.files import locate, write_atomically
 from comap_jax.training.checkpoints import Checkpoints
 from comap_jax.training.experiment import Experiment
 
@@ -23,9 +21,7 @@ FORMAT_VERSION = 1
 
 class Workdir:
     def __init__(self, path: os.PathLike[str] | str) -> None:
-        self.path = (
-            epath.Path(path) if "://" in os.fspath(path) else epath.Path(pathlib.Path(path).expanduser().resolve())
-        )
+        self.path = locate(path)
         self.trajectories = Trajectories(self.path / "trajectories")
         self.checkpoints = Checkpoints(self.path / "checkpoints")
         self.config = self.path / "config.gin"

@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
 import time
@@ -12,6 +13,11 @@ import orbax.checkpoint as ocp
 
 SMOKE = ["--config", "smoke"]
 MAIN = "from comap_jax.cli.main import main; sys.exit(main())"
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
 
 
 def start(*arguments, script=MAIN, devices=1, environment=None):
@@ -25,9 +31,9 @@ def start(*arguments, script=MAIN, devices=1, environment=None):
     )
 
 
-def finish(process, status=0):
+def finish(process, status=0, seconds=420):
     try:
-        output, errors = process.communicate(timeout=420)
+        output, errors = process.communicate(timeout=seconds)
     finally:
         process.kill()
     assert process.returncode == status, errors

@@ -3,12 +3,13 @@
 import json
 import shutil
 import signal
-import socket
+import urllib.request
 
 import pytest
+from gcp_storage_emulator.server import create_server
 
 from tests.bench import assert_trees_close
-from tests.cli.running import SMOKE, comap, finish, start, untimed, wait_until, weights
+from tests.cli.running import SMOKE, comap, finish, free_port, start, untimed, wait_until, weights
 
 # Three shards of demonstrations, one short, so the hosts' shares are unequal. Later stages have one shard, so the
 # second host has no episodes.
@@ -21,10 +22,9 @@ pytestmark = pytest.mark.xdist_group("hosts")
 def hosts():
     started = []
 
-    def launch(*arguments):
-        with socket.create_server(("127.0.0.1", 0)) as server:
-            address = f"127.0.0.1:{server.getsockname()[1]}"
-        started.extend(start(*arguments, "--distributed", f"{address},2,{rank}") for rank in range(2))
+    def launch(*arguments, **options):
+        address = f"127.0.0.1:{free_port()}"
+        started.extend(start(*arguments, "--distributed", f"{address},2,{rank}", **options) for rank in range(2))
         return started[-2:]
 
     yield launch
@@ -45,7 +45,10 @@ def losses(workdir, stage):
 
 def test_two_hosts_are_stopped_and_killed_and_still_end_as_one_process_does(hosts, alone, tmp_path):
     workdir = tmp_path / "run"
-    job, checkpoints = ["train", *JOB, "--set", "Run.checkpoint_seconds = 0", "--workdir", workdir], workdir / "checkpoints"
+    job, checkpoints = (
+        ["train", *JOB, "--set", "Run.checkpoint_seconds = 0", "--workdir", workdir],
+        workdir / "checkpoints",
+    )
 
     first, second = hosts(*job)
     wait_until(lambda: list(workdir.glob("trajectories/*00000-of*")), first)
@@ -78,11 +81,9 @@ def test_two_hosts_are_stopped_and_killed_and_still_end_as_one_process_does(host
         assert_trees_close(weights(resumed, "imitation"), weights(alone, "imitation"), 5e-3)
 
 
-def test_sigterm_to_one_host_saves_a_step_that_both_agree_on(hosts, alone, tmp_path):
+def test_sigterm_to_one_host_saves_a_step_that_both_agree_on(hosts, tmp_path):
     workdir = tmp_path / "run"
-    for part in ("tokenizer", "run.json"):
-        (shutil.copytree if (alone / part).is_dir() else shutil.copy)(alone / part, workdir / part)
-    first, second = hosts("train", *JOB, "--set", "Warmup.epochs = 1", "--set", "Run.profile = 'imitation'", "--workdir", workdir)
+    first, second = hosts("train", *JOB, "--set", "Run.profile = 'imitation'", "--workdir", workdir)
     wait_until(lambda: list(workdir.glob("tensorboard/plugins/profile/*")), first)
     second.send_signal(signal.SIGTERM)
     for process in (first, second):
@@ -96,3 +97,44 @@ def test_the_self_check_passes_and_leaves_nothing(hosts, tmp_path):
     (_, report), _ = finish(first), finish(second)
     assert all(words in report for words in ("on 2 host(s)", "pallas is within", "trainer agrees", "back unchanged"))
     assert not list(tmp_path.iterdir())
+
+
+@pytest.fixture
+def bucket(tmp_path):
+    """Variables that send every client of Cloud Storage to an emulator, and keep it from seeking credentials."""
+    port = free_port()
+    with create_server("127.0.0.1", port, in_memory=True, default_bucket="runs"):
+        yield {
+            **dict.fromkeys(("STORAGE_EMULATOR_HOST", "TENSORSTORE_GCS_HTTP_URL"), f"http://127.0.0.1:{port}"),
+            **dict.fromkeys(("GCE_METADATA_HOST", "GCE_METADATA_ROOT", "GCE_METADATA_IP"), f"127.0.0.1:{port}"),
+            "GOOGLE_APPLICATION_CREDENTIALS": str(tmp_path / "none.json"),
+            "GOOGLE_AUTH_TOKEN_FOR_TESTING": "none",
+            "FSSPEC_GCS_TOKEN": "anon",
+            "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",
+            "TENSORSTORE_GCS_BACKEND": "gcs",
+        }
+
+
+def test_two_hosts_share_a_bucket_and_resume_from_it(hosts, alone, bucket):
+    def get(path):
+        with urllib.request.urlopen(f"{bucket['STORAGE_EMULATOR_HOST']}/{path}") as reply:
+            return reply.read()
+
+    def stored():
+        return [item["name"] for item in json.loads(get("storage/v1/b/runs/o")).get("items", ())]
+
+    job = ["train", *JOB, "--set", "Run.checkpoint_seconds = 0"]
+    first, second = hosts(*job, "--workdir", "gs://runs/a", environment=bucket)
+    wait_until(lambda: any("imitation_step_" in name for name in stored()), first)
+    second.send_signal(signal.SIGTERM)
+    for process in (first, second):
+        finish(process, 143)
+
+    comap("train", "--workdir", "gs://runs/a", "--set", "Run.checkpoint_seconds = 600", environment=bucket)
+    assert [entry["round"] for entry in json.loads(get("runs/a/summary.json"))["rounds"]] == [0, 1]
+    assert not any("_step_" in name for name in stored())
+    for shard in alone.glob("trajectories/*imitation*"):
+        assert get(f"runs/a/trajectories/{shard.name}") == shard.read_bytes()
+    records = [record for record in map(json.loads, get("runs/a/metrics.jsonl").splitlines()) if "loss" in record]
+    last = [record["loss"] for record in records if record["stage"] == "imitation"][-1]
+    assert last == pytest.approx(losses(alone, "imitation")[max(losses(alone, "imitation"))], rel=1e-3)

@@ -1,0 +1,122 @@
+"""Plans, on the real TPU compiler."""
+
+import dataclasses
+import functools
+import json
+import math
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from comap_jax.cli import configuration
+from comap_jax.data.rows import CHUNK
+from comap_jax.errors import UserError
+from comap_jax.models.config import Architecture
+from comap_jax.models.kernels import pallas
+from comap_jax.planning import text, work
+from comap_jax.planning.hlo import Program
+from comap_jax.planning.plan import Planner
+from comap_jax.planning.topologies import Topology
+from comap_jax.planning.workload import Workload
+from tests.cli.running import finish, start
+
+pytestmark = pytest.mark.xdist_group("plans")
+
+SHAPE = Architecture(3, 256, 768, 4, 2, 128, vocabulary=4864)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def chips():
+    try:
+        devices = Topology.named("v5e-4").devices()
+    except UserError as error:
+        pytest.skip(str(error))
+    jax.config.update("jax_enable_compilation_cache", False)
+    yield devices
+    jax.config.update("jax_enable_compilation_cache", True)
+
+
+@pytest.fixture(scope="module")
+def planner(tmp_path_factory):
+    """For a small model that is only a config.json, with one term that has a teacher."""
+    folder = tmp_path_factory.mktemp("model")
+    names = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
+    config = dict(zip((*names, "head_dim", "vocab_size"), dataclasses.astuple(SHAPE), strict=False))
+    (folder / "config.json").write_text(json.dumps(config | {"model_type": "qwen3", "tie_word_embeddings": True}))
+    small = [f"Model.pretrained = '{folder}'", "Mesh.tensor = 2", "Packing.row_length = 2048"]
+    small += ["Warmup.terms = [@NextState()]", "Rounds.terms = [@NextState(), @SelfDistillation()]"]
+
+    def build(*bindings):
+        experiment, _ = configuration.load(["alfworld_qwen3_4b"], [*small, *bindings], default="")
+        return Planner(experiment, Topology.named("v5e-4"), Workload())
+
+    return build
+
+
+@pytest.fixture(scope="module")
+def scanned(planner):
+    made = planner()
+    made.step = functools.cache(made.step)
+    return made
+
+
+def tally(planner):
+    compiled, _, batches, _ = planner.step(planner.experiment.round_objective)
+    return work.tally(compiled.program, planner.backbone.model, batches)
+
+
+def test_the_count_of_flops_equals_xlas_own_where_there_is_no_loop(chips):
+    def product(x, weight):
+        return jnp.einsum("bij,bjk->bik", x, weight).astype(x.dtype), None
+
+    def compiled(unroll):
+        where = jax.sharding.SingleDeviceSharding(chips[0])
+        shapes = (jax.ShapeDtypeStruct(s, jnp.bfloat16, sharding=where) for s in ((3, 128, 512), (5, 3, 512, 512)))
+        return jax.jit(functools.partial(jax.lax.scan, product, unroll=unroll)).lower(*shapes).compile()
+
+    looped, unrolled = compiled(False), compiled(True)
+    counts = [Program(each.as_text()).tally(lambda _: None, lambda _: 0).flops for each in (looped, unrolled)]
+    assert counts == [5 * 3 * 2 * 128 * 512 * 512] * 2
+    assert unrolled.cost_analysis()["flops"] == pytest.approx(counts[0], rel=0.02)
+    assert looped.cost_analysis()["flops"] < counts[0] / 4
+
+
+def test_a_scanned_step_counts_as_the_unrolled_one_does(planner, scanned):
+    assert tally(scanned).flops == pytest.approx(tally(planner("Model.scan = False")).flops, rel=0.05)
+
+
+def test_logits_exist_for_one_chunk_of_targets_at_most(scanned):
+    compiled, *_ = scanned.step(scanned.experiment.round_objective)
+    widths = {SHAPE.vocabulary, SHAPE.vocabulary // 2}
+    arrays = (sizes for each in compiled.program.instructions() for _, sizes in each.arrays if widths & set(sizes))
+    others = {math.prod(size for size in sizes if size not in widths) for sizes in arrays}
+    # Nothing is larger than the table of embeddings itself, which is an eighth of a row's logits.
+    assert CHUNK in others
+    assert max(others) == SHAPE.width
+
+
+def test_a_plan_lists_kernels_collectives_and_a_labelled_estimate(scanned):
+    plan = scanned.plan()
+    assert plan["fits"]
+    assert plan["step"]["kernels"] == list(pallas.PRODUCTS)
+    # Two roles, keys and values, 32 slots of 2048 tokens, two bytes each, and one head to a chip.
+    assert plan["memory"]["sampling"]["caches"] == 2 * 2 * SHAPE.layers * 32 * 2048 * SHAPE.head_dim * 2
+    assert plan["step"]["collectives"]["all-gather"]["bytes"] > 0
+    assert all(words in text.describe(plan) for words in ("Fits", "all-gather", "Roofline estimate"))
+
+
+def test_what_cannot_fit_is_reported_with_what_to_change(planner):
+    plan = planner("Batching.slots = 8192", "Packing.micro_batch_rows = 2048", "Rounds.terms = [@NextState()]").plan()
+    assert not plan["fits"]
+    report = text.describe(plan)
+    assert all(words in report for words in ("Does not fit", "Set Batching.slots = ", "micro_batch_rows = 1"))
+
+
+@pytest.mark.slow
+def test_qwen3_4b_fits_v5e_16_with_little_wasted_work():
+    process = start("plan", "--config", "alfworld_qwen3_4b", "--config", "pod", "--topology", "v5e-16", "--json")
+    plan = json.loads(finish(process, seconds=900)[0])
+    assert plan["fits"]
+    assert plan["step"]["kernels"] == list(pallas.PRODUCTS)
+    assert 1 < plan["step"]["flops_ratio"] <= 1.8
