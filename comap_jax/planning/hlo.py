@@ -1,6 +1,5 @@
 """Counts the work in a compiled program's text. XLA's own count takes each loop once, and misses kernels."""
 
-import collections
 import dataclasses
 import math
 import re
@@ -41,9 +40,8 @@ class Tally:
     """For one device. FLOPs are those of matrix products, and a collective's bytes are its larger side's."""
 
     flops: float = 0.0
-    collectives: dict[str, collections.Counter[str]] = dataclasses.field(
-        default_factory=lambda: collections.defaultdict(collections.Counter)
-    )
+    #: The "calls" and "bytes" of each kind.
+    collectives: dict[str, dict[str, float]] = dataclasses.field(default_factory=dict)
 
 
 class Program:
@@ -78,10 +76,12 @@ class Program:
                     tally.flops += times * kernel_flops(instruction.scope)
                 elif kind := _COLLECTIVE.fullmatch(instruction.operation):
                     # A collective that overlaps with arithmetic is printed once for each of its phases.
-                    channel = instruction.attribute(r"channel_id=(\d+)") or instruction.name
+                    channel = instruction.attribute(r"channel_id=(\d+)") or instruction.name, instruction.scope
                     if channel not in channels:
                         channels.add(channel)
-                        tally.collectives[kind[1]].update(calls=times, bytes=times * _moved(instruction, computation))
+                        totals = tally.collectives.setdefault(kind[1], {"calls": 0, "bytes": 0})
+                        totals["calls"] += times
+                        totals["bytes"] += times * _moved(instruction, computation)
                 for callee, count in self._callees(instruction, repeats):
                     visit(callee, times * count)
 

@@ -41,8 +41,8 @@ class Planner:
         experiment.check_trainable()
         self.experiment, self.topology, self.sizes = experiment, topology, sizes
         self.prompts = workload.stand_in_prompts(experiment, sizes)
-        shape, devices = _architecture(experiment, self.prompts.tokenizer), topology.devices()
-        mesh, local = experiment.mesh.build(devices), devices[: topology.chips_per_host]
+        shape = _architecture(experiment, self.prompts.tokenizer)
+        mesh, local = experiment.mesh.build(topology.devices()), topology.host.devices()
         self.backbone = Backbone(experiment.model, self.prompts.tokenizer, mesh, shape, local)
 
     def step(self, objective: Objective) -> tuple[Compiled, int, list[Batch], float]:
@@ -119,7 +119,7 @@ class Planner:
                 "useful_flops": useful,
                 "flops_ratio": flops / useful,
                 "kernels": [name for name in pallas.PRODUCTS if any(name in i.scope for i in program.instructions())],
-                "collectives": {kind: dict(totals) for kind, totals in sorted(tally.collectives.items())},
+                "collectives": dict(sorted(tally.collectives.items())),
             },
             "roofline_estimate": step | run,
         }
@@ -175,10 +175,11 @@ def _compile(lowered: jax.stages.Lowered, argument_bytes: int) -> Compiled:
     try:
         compiled = lowered.compile()
     except jax.errors.JaxRuntimeError as error:
-        used = re.search(r"Used ([\d.]+)([GT]) of [\d.]+G hbm", str(error))
-        if not used:
+        needed = re.search(r"(Used |HLO temporaries \()([\d.]+)([GT])", str(error))
+        if not needed or "hbm" not in str(error).lower():
             raise
-        return Compiled(None, int(float(used[1]) * 2 ** {"G": 30, "T": 40}[used[2]]) - argument_bytes)
+        size = int(float(needed[2]) * 2 ** {"G": 30, "T": 40}[needed[3]])
+        return Compiled(None, size - argument_bytes if needed[1] == "Used " else size)
     sizes: Any = compiled.memory_analysis()
     held = sizes.argument_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
     total = held + sizes.temp_size_in_bytes + sizes.generated_code_size_in_bytes

@@ -28,7 +28,7 @@ CHIPS = FrozenConfigDict(
     {
         "v4": _chip("TPU v4", 30.75, 1200e9, 45e9, _SOLID),
         "v5e": _chip("TPU v5 lite", 15.75, 819e9, 45e9, _FLAT),
-        "v5p": _chip("TPU v5", 95.0, 2765e9, 90e9, _SOLID),
+        "v5p": _chip("TPU v5", 95.74, 2765e9, 90e9, _SOLID),
         "v6e": _chip("TPU v6 lite", 31.25, 1640e9, 90e9, _FLAT),
     }
 )
@@ -75,10 +75,18 @@ class Topology:
     def hosts(self) -> int:
         return self.slices * self.chips // self.chips_per_host
 
+    @property
+    def host(self) -> "Topology":
+        """One host's chips, as a slice of their own. Without real chips, a part of a slice cannot be compiled for."""
+        alike = (Topology(self.generation, shape) for shape in self.chip.shapes)
+        return next(each for each in alike if each.chips == self.chips_per_host)
+
     def devices(self) -> list[Any]:
         """Every chip, a host at a time."""
         _load_compiler()
         options: dict[str, Any] = {"chips_per_host_bounds": (1, 1, 1)} if self.chips == 1 else {}
+        if self.generation == "v4":  # As on Cloud TPU, a chip's two cores are one device.
+            options["chip_config_name"] = "megacore"
         described = topologies.get_topology_desc(
             f"{self.generation}:{self.shape}", "tpu", num_slices=self.slices, **options
         )

@@ -18,7 +18,8 @@ _OWN_LOOP = re.compile(rf"({_SCOPE.pattern})\)*/(?:while|cond)$")
 
 def tally(program: Program, model: Qwen3, batches: Sequence[Batch]) -> Tally:
     """What one device does in a step, as a mean over `batches`."""
-    assert model.execution.mesh is not None
+    mesh, shape = model.execution.mesh, model.shape
+    assert mesh is not None
     reached, ran, pairs = (collections.defaultdict[str, float](float) for _ in range(3))
     for batch in batches:
         for learner, rows in batch.items():
@@ -40,7 +41,7 @@ def tally(program: Program, model: Qwen3, batches: Sequence[Batch]) -> Tally:
         return own and ran[own[1]] / max(1, reached[own[1]])
 
     def kernel_flops(scope: str) -> float:
-        mesh, shape, reader = model.execution.mesh, model.shape, _SCOPE.findall(scope)[-1]
+        reader = _SCOPE.findall(scope)[-1]
         (products,) = (count for name, count in pallas.PRODUCTS.items() if name in scope)
         sharing = mesh.size // (mesh.shape["tensor"] if shape.kv_heads % mesh.shape["tensor"] else 1)
         per_pair = products * 2 * pallas.BLOCK**2 * shape.head_dim * shape.heads

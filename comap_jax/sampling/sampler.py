@@ -167,8 +167,7 @@ def _common_prefix(cached: list[int], wanted: Tokens) -> int:
 @functools.cache
 def _allocator(model: qwen3.Qwen3, slots: int, length: int) -> Any:
     allocate, mesh = functools.partial(empty_cache, model, slots, length), model.execution.mesh
-    shapes = jax.eval_shape(allocate)
-    return jax.jit(allocate, out_shardings=mesh and tuple(sharding.named("cache", x.shape, mesh) for x in shapes))
+    return jax.jit(allocate, out_shardings=mesh and sharding.named("cache", jax.eval_shape(allocate).keys.shape, mesh))
 
 
 def lower(model: qwen3.Qwen3, variables: qwen3.Variables, batching: Batching, length: int) -> tuple[Cache, list[Any]]:

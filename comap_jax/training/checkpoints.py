@@ -1,5 +1,6 @@
 """Orbax checkpoints: one kept for each finished stage, and the latest from within the current one."""
 
+import os
 import re
 from typing import Any
 
@@ -17,8 +18,8 @@ from comap_jax.training.step import TrainState
 class Checkpoints:
     """Each role's weights are an item of their own, so they load without knowing how they were trained."""
 
-    def __init__(self, folder: epath.Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: os.PathLike[str]) -> None:
+        self.folder = epath.Path(folder)
         self._saving: tuple[Any, list[epath.Path]] | None = None
 
     def has(self, name: str) -> bool:

@@ -54,9 +54,10 @@ class SelfCheck:
 
         def write() -> list[None]:
             try:
-                return [write_atomically(self._folder / f"host-{hosts.index}", "")]
+                write_atomically(self._folder / f"host-{hosts.index}", "")
             except OSError as error:
                 raise UserError(f"Host {hosts.index} cannot write to {self._folder.parent}: {error}") from error
+            return []
 
         hosts.each(write)
         if min(hosts.each(lambda: [len(list(self._folder.glob("host-*")))])) < hosts.count:

@@ -23,7 +23,7 @@ from tests.cli.running import finish, start
 
 pytestmark = pytest.mark.xdist_group("plans")
 
-SHAPE = Architecture(3, 256, 768, 4, 2, 128, vocabulary=4864)
+SHAPE = Architecture(2, 256, 768, 4, 2, 128, vocabulary=4864)
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -82,6 +82,7 @@ def test_the_count_of_flops_equals_xlas_own_where_there_is_no_loop(chips):
     assert looped.cost_analysis()["flops"] < counts[0] / 4
 
 
+@pytest.mark.slow
 def test_a_scanned_step_counts_as_the_unrolled_one_does(planner, scanned):
     assert tally(scanned).flops == pytest.approx(tally(planner("Model.scan = False")).flops, rel=0.05)
 
@@ -102,6 +103,7 @@ def test_a_plan_lists_kernels_collectives_and_a_labelled_estimate(scanned):
     assert plan["step"]["kernels"] == list(pallas.PRODUCTS)
     # Two roles, keys and values, 32 slots of 2048 tokens, two bytes each, and one head to a chip.
     assert plan["memory"]["sampling"]["caches"] == 2 * 2 * SHAPE.layers * 32 * 2048 * SHAPE.head_dim * 2
+    assert plan["memory"]["sampling"]["scratch"] < plan["memory"]["sampling"]["caches"] / 8  # Neither is copied.
     assert plan["step"]["collectives"]["all-gather"]["bytes"] > 0
     assert all(words in text.describe(plan) for words in ("Fits", "all-gather", "Roofline estimate"))
 
