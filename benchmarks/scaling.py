@@ -1,11 +1,11 @@
 """How collecting scales on the tiny model, and what foresight costs. Each row is a fresh process.
 
-python -m benchmarks.scaling > benchmarks/results/scaling.json
+python -m benchmarks.scaling
 """
 
-import json
 from typing import Any
 
+from benchmarks.machine import keep
 from benchmarks.speed import run
 from benchmarks.workload import Workload
 from comap_jax.sampling.sampler import Batching
@@ -28,7 +28,7 @@ def main() -> None:
         "steps": [row(32, steps) for steps in (5, 12, 25, 50)],
         "without_foresight": row(64, 12, foresight=False),
     }
-    print(json.dumps(tables, indent=2))
+    keep("scaling", tables)
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ import sys
 import venv
 from typing import Any
 
+from benchmarks.machine import hardware
 from benchmarks.workload import Workload
 from comap_jax.models.config import Architecture
 from comap_jax.models.flops import useful_flops
@@ -92,7 +93,8 @@ def main() -> None:
         result |= {f"{phase}_gflop_per_decision": flops / 1e9, f"{phase}_share_of_limit": flops / rate / ours[phase]}
     result |= {"matmul_gflops": rate / 1e9, "peak_memory_mb": ours.pop("peak_memory_mb")}
     if arguments.json:
-        print(json.dumps(result | {"seconds": seconds, "workload": dataclasses.asdict(workload)}, indent=2))
+        method = {"seconds": seconds, "workload": dataclasses.asdict(workload), "hardware": hardware()}
+        print(json.dumps(result | method, indent=2))
     else:
         print("\n".join(f"{name:30}{value:10.2f}" for name, value in result.items()))
 

@@ -21,7 +21,7 @@ class Workload:
     episodes: int = 16
     decisions: int = 12
     #: Of the episodes, how many our trainer is timed on.
-    trained_episodes: int = 8
+    trained_episodes: int = 4
     opening: int = 350
     draft: int = 12
     prediction: int = 36

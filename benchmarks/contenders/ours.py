@@ -15,7 +15,7 @@ from benchmarks.scripted import Scripted, words
 from benchmarks.workload import Stopwatch, Workload, serve
 from comap_jax.agents.comap import Comap
 from comap_jax.agents.react import React
-from comap_jax.data.episode import Episode
+from comap_jax.data.episode import Episode, Step, Text
 from comap_jax.data.packing import Packing, pack
 from comap_jax.data.prompts import Prompting, Prompts
 from comap_jax.data.rows import Batch
@@ -36,7 +36,7 @@ OBJECTIVE = Objective((ExpertAction(1.0), RefinedAction(), NextState()))
 
 
 def _tokenizer(size: int) -> Tokenizer:
-    """A word for each id. No token stops generation, so every length is forced."""
+    """A word for each id."""
     vocabulary = {"<|end|>": 0} | {f"w{index}": index for index in range(1, size)}
     backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="w1"))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
@@ -44,9 +44,7 @@ def _tokenizer(size: int) -> Tokenizer:
     wrapped = transformers.PreTrainedTokenizerFast(
         tokenizer_object=backend, eos_token="<|end|>", chat_template=template
     )
-    tokenizer = Tokenizer(wrapped)
-    tokenizer.stops = frozenset()
-    return tokenizer
+    return Tokenizer(wrapped)
 
 
 def _experiment(workload: Workload, foresight: bool, slots: int) -> Experiment:
@@ -71,15 +69,18 @@ def _experiment(workload: Workload, foresight: bool, slots: int) -> Experiment:
         evaluation=Evaluation(temperature=workload.temperature, top_p=1.0),
         # Pieces of 18 tokens waste little of a 36-token message.
         batching=Batching(slots, lanes=min(slots, 32), prefill_length=18, prefill_lanes=min(slots, 16)),
-        packing=Packing(row_length=1792, batch_decisions=48),
+        packing=Packing(row_length=1856, batch_decisions=24),
     )
 
 
 def _batches(episodes: Sequence[Episode], prompts: Prompts, packing: Packing) -> list[Batch]:
+    def labelled(step: Step) -> Step:
+        """The draft's last token becomes the stop token that a real one ends with."""
+        draft = Text("", (*step.draft.ids[:-1], prompts.tokenizer.end_of_turn))
+        return dataclasses.replace(step, draft=draft, action=draft, expert=draft, target=step.refined, repeated=False)
+
     def examples(episode: Episode) -> list[Any]:
-        steps = tuple(
-            dataclasses.replace(step, expert=step.draft, target=step.refined, repeated=False) for step in episode.steps
-        )
+        steps = tuple(map(labelled, episode.steps))
         episode, no_advantage = dataclasses.replace(episode, steps=steps), [0.0] * len(steps)
         return list(
             map(OBJECTIVE.examples, credit.decisions(episode, no_advantage, prompts, credit.Credit(), random.Random(0)))
@@ -94,6 +95,7 @@ def measure(workload: Workload, foresight: bool = True, train: bool = True, slot
     prompts, backbone = (Prompts(experiment.prompting, tokenizer, ""), Backbone(experiment.model, tokenizer, mesh))
     weights = backbone.initial_weights(0)
 
+    stops, tokenizer.stops = tokenizer.stops, frozenset()  # Every length is forced.
     with Arena(experiment, functools.partial(Scripted, workload)) as arena:
         player = dataclasses.replace(arena.player(prompts), predict_actions=False)
 
@@ -108,6 +110,7 @@ def measure(workload: Workload, foresight: bool = True, train: bool = True, slot
             episodes = play(workload.episodes, workload.decisions)
     assert all(len(step.draft.ids) == workload.draft for episode in episodes for step in episode.steps)
 
+    tokenizer.stops = stops
     if train:
         trainer = Trainer(backbone.model, OBJECTIVE, experiment.optimizer.build())
         state, trained = trainer.start(weights, {}), episodes[: workload.trained_episodes]

@@ -5,9 +5,12 @@ import numpy as np
 import pytest
 import scipy.special
 
+from comap_jax import sharding
 from comap_jax.models.attention import TreeAttention
+from comap_jax.models.execution import Execution
 from comap_jax.sampling.choice import choose
 from comap_jax.sampling.sampler import Request, Sampler
+from comap_jax.training.mesh import Mesh
 from tests.bench import BATCHING
 
 
@@ -43,7 +46,12 @@ def check(bench, request, completion):
         assert completion.tokens == tuple(logits.argmax(-1))
 
 
-def test_cached_equals_uncached_through_branches_rewinds_and_new_episodes(bench, sampler):
+@pytest.mark.parametrize("as_on_a_tpu", [False, True])
+def test_cached_equals_uncached_through_branches_rewinds_and_new_episodes(bench, sampler, as_on_a_tpu):
+    if as_on_a_tpu:
+        mesh = Mesh(1, 1, 2).build(jax.devices()[:2])
+        model = bench.model.clone(execution=Execution(scan=True, mesh=mesh))
+        sampler = Sampler(model, sharding.place(bench.weights["policy"], mesh), BATCHING, 192)
     rng = np.random.default_rng(0)
     trunks = [()] * 4
     for turn in range(8):
