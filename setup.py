@@ -44,7 +44,7 @@ setup(
     extras_require={
         # The official engine. Its planner is GPL, and is compiled on install.
         "alfworld": ALFWORLD,
-        "benchmarks": [*ALFWORLD, "peft", TORCH],
+        "benchmarks": [*ALFWORLD, "peft", "psutil", TORCH],
         "test": [
             *ALFWORLD,
             "gcp-storage-emulator",

@@ -54,7 +54,7 @@ class _Role:
 @torch.inference_mode()
 def measure(workload: Workload) -> dict[str, Any]:
     model = transformers.AutoModelForCausalLM.from_pretrained(workload.model, dtype=torch.float32).eval()
-    policy, world, watch = (_Role(model, workload, workload.temperature), _Role(model, workload, 0.0), Stopwatch())
+    policy, world, watch = _Role(model, workload, workload.temperature), _Role(model, workload, 0.0), Stopwatch()
 
     def message(length: int) -> torch.Tensor:
         return torch.tensor([tokens(length, episode) for episode in range(workload.episodes)])

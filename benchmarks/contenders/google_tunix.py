@@ -60,10 +60,8 @@ def measure(workload: Workload, architecture: dict[str, Any], batch: int = 8, re
         cache = sampler.CacheConfig(
             length + count, *(architecture[name] for name in ("layers", "kv_heads", "head_dim"))
         )
-        generate, prompts = (
-            sampler.Sampler(model, _Numbers(), cache),
-            [_Numbers().decode(tokens(length, i)) for i in range(batch)],
-        )
+        generate = sampler.Sampler(model, _Numbers(), cache)
+        prompts = [_Numbers().decode(tokens(length, index)) for index in range(batch)]
         for name, per in (("collect_warm_up", 1), ("collect", batch / len(calls))):
             with watch.time(name, per):
                 output = generate(prompts, count, max_prompt_length=length, temperature=workload.temperature, top_p=1.0)

@@ -92,7 +92,7 @@ def _batches(episodes: Sequence[Episode], prompts: Prompts, packing: Packing) ->
 def measure(workload: Workload, foresight: bool = True, train: bool = True, slots: int | None = None) -> dict[str, Any]:
     experiment, watch = _experiment(workload, foresight, slots or workload.episodes), Stopwatch()
     tokenizer, mesh = _tokenizer(49152 if experiment.model.pretrained else 512), experiment.mesh.build()
-    prompts, backbone = (Prompts(experiment.prompting, tokenizer, ""), Backbone(experiment.model, tokenizer, mesh))
+    prompts, backbone = Prompts(experiment.prompting, tokenizer, ""), Backbone(experiment.model, tokenizer, mesh)
     weights = backbone.initial_weights(0)
 
     stops, tokenizer.stops = tokenizer.stops, frozenset()  # Every length is forced.

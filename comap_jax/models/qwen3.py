@@ -152,15 +152,12 @@ class Layers(nn.Module):
     @nn.compact
     def __call__(self, x: Hidden, attention: Attention, cache: Any) -> tuple[Hidden, Any]:
         count, execution = self.shape.layers, self.execution
-        layer, rotation = (
-            Layer(self.shape, self.lora, execution, parent=None),
-            _rotation(attention.positions, self.shape),
-        )
+        layer = Layer(self.shape, self.lora, execution, parent=None)
+        rotation = _rotation(attention.positions, self.shape)
         if self.is_initializing():
             keys = jax.random.split(self.make_rng("params"), count)
-            for collection, tree in jax.vmap(lambda key: layer.init(key, x, cache, 0, attention, rotation))(
-                keys
-            ).items():
+            initial = jax.vmap(lambda key: layer.init(key, x, cache, 0, attention, rotation))(keys)
+            for collection, tree in initial.items():
                 for name, variables in tree.items():
                     self.put_variable(collection, name, variables)
 

@@ -138,12 +138,8 @@ def _convolution_flops(convolution: Instruction, computation: Computation) -> in
         def setting(name: str, default: int) -> int:
             return _numbers(window[name].split("x")[int(axis)])[0] if name in window else default
 
-        stride, gap, spread, before = (
-            setting("stride", 1),
-            setting("lhs_dilate", 1),
-            setting("rhs_dilate", 1),
-            setting("pad", 0),
-        )
+        stride, before = setting("stride", 1), setting("pad", 0)
+        gap, spread = setting("lhs_dilate", 1), setting("rhs_dilate", 1)
         places = (
             output * stride - before + tap * spread for output in range(sizes[2][axis]) for tap in range(sizes[1][axis])
         )

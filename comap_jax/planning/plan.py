@@ -136,11 +136,11 @@ class Planner:
                 else "One host cannot hold the model for sampling. Choose chips with more memory, or a smaller model."
             )
         if max(over.values()) > 0:
+            context = experiment.prompting.context_length
             changes = {
                 'set Model.rematerialise = "layers"': model.rematerialise != "layers",
                 "set Packing.micro_batch_rows = 1": packing.micro_batch_rows > 1,
-                f"lower Packing.row_length towards {experiment.prompting.context_length}": packing.row_length
-                > experiment.prompting.context_length,
+                f"lower Packing.row_length towards {context}": packing.row_length > context,
                 "move Mesh.data's devices to Mesh.fsdp": experiment.mesh.data != 1,
                 "set Model.lora = @Lora()": model.pretrained and not model.lora,
                 "choose a larger slice": True,

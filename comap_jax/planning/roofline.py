@@ -36,9 +36,8 @@ def decision_seconds(
 
     lanes, pieces = min(batching.lanes, batching.slots), batching.prefill_lanes
     written, read = turn * (1 + REFLECTION_SHARE), 3 * turn + 4 * workload.opening / workload.steps
-    return written * token_seconds(lanes, lanes, lanes) + read * token_seconds(
-        pieces, pieces * batching.prefill_length, 0
-    )
+    to_write, to_read = token_seconds(lanes, lanes, lanes), token_seconds(pieces, pieces * batching.prefill_length, 0)
+    return written * to_write + read * to_read
 
 
 def run_seconds(

@@ -47,10 +47,8 @@ def _episode(prompts: Prompts, workload: Workload, rng: random.Random) -> Episod
         return Text("", ids, (-1.0,) * len(ids))
 
     def step() -> Step:
-        draft, observation = (
-            message(workload.action, settings.draft_tokens),
-            message(workload.observation, prompts.observation_limit),
-        )
+        draft = message(workload.action, settings.draft_tokens)
+        observation = message(workload.observation, prompts.observation_limit)
         prediction = message(workload.observation, settings.prediction_tokens)
         kept = Step(draft, draft, prediction, observation=observation, action_prediction=prediction)
         kept = dataclasses.replace(kept, draft_outcome=observation, revise_label=0.0)
