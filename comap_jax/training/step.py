@@ -108,20 +108,25 @@ class Trainer:
         assert model.execution.mesh is not None
         self.model, self.objective, self.optimizer, self.mesh = model, objective, optimizer, model.execution.mesh
         self._step: Any = None
+        self._fresh: Any = None
 
     def start(self, weights: Weights, teachers: dict[str, Variables]) -> TrainState:
         """A state of its own, with a fresh optimiser. A role with no weights yet copies the policy's, and a term
         with no teacher yet copies its role's."""
-        shardings = sharding.of_weights(jax.eval_shape(self._start, weights, teachers), self.mesh)
-        return jax.jit(self._start, out_shardings=shardings)(weights, teachers)
+        self._fresh = self._fresh or jax.jit(
+            self._copied, out_shardings=sharding.of_weights(self.state_shapes(weights[POLICY]), self.mesh)
+        )
+        return self._fresh(*self._filled(weights, teachers))
 
     def state_shapes(self, shapes: Variables) -> TrainState:
         """What `start` would give, from the shapes of one role's variables."""
-        return sharding.abstract(jax.eval_shape(self._start, {POLICY: shapes}, {}), self.mesh)
+        return sharding.abstract(jax.eval_shape(self._copied, *self._filled({POLICY: shapes}, {})), self.mesh)
 
-    def _start(self, weights: Weights, teachers: dict[str, Variables]) -> TrainState:
+    def _filled(self, weights: Weights, teachers: dict[str, Variables]) -> tuple[Weights, dict[str, Variables]]:
         weights = {role: weights_of(role, weights) for role in self.objective.roles}
-        teachers = {term.name: teachers.get(term.name, weights[learner]) for learner, term in self.objective.teachers}
+        return weights, {term.name: teachers.get(term.name, weights[role]) for role, term in self.objective.teachers}
+
+    def _copied(self, weights: Weights, teachers: dict[str, Variables]) -> TrainState:
         moments = {learner: self.optimizer.init(weights[learner]) for learner in self.objective.learners}
         return jax.tree.map(jnp.copy, TrainState(weights, teachers, moments))
 
