@@ -1,13 +1,17 @@
 """Starts JAX for a command. It sets only what the user has not: JAX's own environment variables win."""
 
 import contextlib
+import ctypes
 import os
 import pathlib
+import platform
 import re
 
 import jax
 
 from comap_jax.errors import UserError
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # From malloc.h.
 
 
 def start(cpu_devices: int, distributed: str | None) -> None:
@@ -21,6 +25,15 @@ def start(cpu_devices: int, distributed: str | None) -> None:
             jax.config.update("jax_num_cpu_devices", cpu_devices)
     if distributed is not None:
         _join(distributed)
+    if platform.libc_ver()[0] == "glibc" and jax.default_backend() == "cpu":
+        _reuse_freed_memory()
+
+
+def _reuse_freed_memory() -> None:
+    """XLA allocates a step's scratch space on every call. Mapped afresh, its page faults take a quarter of the time."""
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_MAX, 0)
+    libc.mallopt(_M_TRIM_THRESHOLD, 2**30)
 
 
 def _join(cluster: str) -> None:
