@@ -15,7 +15,7 @@ from comap_jax.data.prompts import Prompting
 from comap_jax.data.shards import Trajectories
 from comap_jax.errors import UserError
 from comap_jax.training.arena import Arena
-from comap_jax.training.assessment import assess
+from comap_jax.training.assessment import NO_MODEL, assess
 from comap_jax.training.console import Console
 from comap_jax.training.experiment import Experiment
 from comap_jax.training.loop import Loop
@@ -49,6 +49,8 @@ def collect(arguments: argparse.Namespace) -> None:
 def evaluate(arguments: argparse.Namespace) -> None:
     if arguments.workdir and arguments.model:
         raise UserError("Give --workdir for a trained run or --model for an untrained model, not both.")
+    if not (arguments.workdir or arguments.model or arguments.config or arguments.set):
+        raise UserError(NO_MODEL)
     if arguments.round and not arguments.workdir:
         raise UserError("--round needs the --workdir of a run.")
     store = Trajectories(arguments.save) if arguments.save else None

@@ -6,6 +6,7 @@ import difflib
 import functools
 import inspect
 import pathlib
+import re
 import tokenize
 import types
 import typing
@@ -71,6 +72,8 @@ def load(
         sections = {name: builders[kind]() for name, kind in _SECTIONS.items()}
         experiment = builders[Experiment](**sections)
     except (UserError, TypeError, ValueError, KeyError) as error:
+        if macro := re.search(r"configurable 'macro'.* in scope '(.+)'", str(error)):
+            raise UserError(f"The macro %{macro[1]} has no value. Write `{macro[1]} = ...`.") from error
         raise UserError(_first_line(error)) from error
     return experiment, gin.operative_config_str()
 
@@ -109,6 +112,8 @@ def _parse(text: str, source: str, including: tuple[pathlib.Path, ...] = ()) -> 
         hint = " Write `Section.setting = value`, with text in quotes and True, False or None capitalised."
         raise UserError(f"{_where(source, error.lineno, including)}: {error.msg.splitlines()[0]}{hint}") from error
     except (ValueError, ImportError, tokenize.TokenError) as error:
+        if within := re.search(r"In .* line (\d+)", str(error)):  # The statement was never finished.
+            line = int(within[1])
         raise UserError(f"{_where(source, line, including)}: {_first_line(error)}") from error
 
 

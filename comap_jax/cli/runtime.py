@@ -51,4 +51,5 @@ def _join(cluster: str) -> None:
         *(match[1], int(match[2]), int(match[3])),
         cluster_detection_method="deactivate",
         coordinator_bind_address=match[1],
+        heartbeat_timeout_seconds=30,
     )

@@ -19,6 +19,8 @@ from comap_jax.training.mesh import Mesh
 from comap_jax.training.stages import round_name
 from comap_jax.training.workdir import Workdir
 
+NO_MODEL = "There is no model to evaluate. Give --workdir for a run, or --model for a pretrained one."
+
 
 def assess(
     arena: Arena, trained: tuple[Workdir, int] | None, split: str, limit: int | None, shots: int, console: Console
@@ -28,7 +30,7 @@ def assess(
     tasks = arena.tasks(split)[:limit]
     tokenizer = lexicon.saved_tokenizer(trained[0].tokenizer) if trained else check_model(experiment.model)
     if tokenizer is None:
-        raise UserError("There is no model to evaluate. Give --workdir for a run, or --model for a pretrained one.")
+        raise UserError(NO_MODEL)
 
     prompting = experiment.prompting
     if shots:

@@ -166,6 +166,7 @@ class Experiment:
     def __post_init__(self) -> None:
         if self.coaching.dagger and not self.credit.use_rewards:
             raise UserError("A reward-free run never asks the expert. Set Coaching.dagger = False.")
+        _ = self.warmup_objective, self.round_objective  # Each checks its terms.
 
     def check_trainable(self) -> None:
         """Refuses what would only fail once training had begun. Evaluation does not care."""

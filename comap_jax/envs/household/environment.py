@@ -38,18 +38,21 @@ class Household(Environment):
         return seen
 
     def step(self, action: str) -> Observation:
-        state, expert = self.snapshot()
+        state, expert = self._running()
         state, seen = state.play(action)
         self._episode = state, expert.after(seen.text)
         return seen
 
     def snapshot(self) -> tuple[State, Expert]:
-        if self._episode is None:
-            raise RuntimeError("No game is running: call reset first.")
-        return self._episode
+        return self._running()
 
     def restore(self, saved: tuple[State, Expert]) -> None:
         self._episode = saved
 
     def expert(self) -> str:
-        return self.snapshot()[1].command()
+        return self._running()[1].command()
+
+    def _running(self) -> tuple[State, Expert]:
+        if self._episode is None:
+            raise RuntimeError("No game is running: call reset first.")
+        return self._episode
