@@ -4,7 +4,7 @@ TFDS's own encoder visits every value of every step in Python, so the columns ar
 """
 
 import dataclasses
-import struct
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,8 +19,9 @@ from comap_jax.models.tokenizer import Tokens
 FORMAT_VERSION = 1
 _STEPS = tuple[Step, ...]
 _SCALARS: dict[Any, Any] = {int: np.int64, bool: np.bool_, float: np.float32}
-# TFDS cannot read a sequence within a sequence without TensorFlow, so vectors are little-endian bytes.
-_VECTORS: dict[Any, str] = {Tokens: "i", tuple[float, ...]: "f"}
+_VECTORS: dict[Any, Any] = {Tokens: (int, np.int32), tuple[float, ...]: (float, np.float32)}
+# Within the steps, TFDS stores a vector as two columns.
+_VALUES, _LENGTHS = "{}/ragged_flat_values", "{}/ragged_row_lengths_0"
 
 
 def features() -> Any:
@@ -33,7 +34,7 @@ def _feature(kind: Any) -> Any:
     if kind == _STEPS:
         return tfds.features.Sequence(_feature(Step))
     if kind in _VECTORS:
-        return tfds.features.Tensor(shape=(None,), dtype=np.dtype(_VECTORS[kind]).type, encoding="bytes")
+        return tfds.features.Sequence(_VECTORS[kind][1])
     return tfds.features.Text() if kind is str else _SCALARS[kind]
 
 
@@ -51,8 +52,11 @@ def _write(columns: Any, name: str, kind: Any, values: Sequence[Any]) -> None:
             _write(columns, _join(name, field.name), field.type, [getattr(value, field.name) for value in values])
     elif kind == _STEPS:
         _write(columns, name, Step, values[0])
+    elif kind in _VECTORS and name.startswith("steps/"):
+        _write(columns, _VALUES.format(name), _VECTORS[kind][0], list(itertools.chain.from_iterable(values)))
+        _write(columns, _LENGTHS.format(name), int, list(map(len, values)))
     elif kind in _VECTORS:
-        columns[name].bytes_list.value.extend([struct.pack(f"<{len(v)}{_VECTORS[kind]}", *v) for v in values])
+        _write(columns, name, _VECTORS[kind][0], values[0])
     elif kind is str:
         columns[name].bytes_list.value.extend([value.encode() for value in values])
     elif kind is float:
@@ -81,13 +85,15 @@ def _read(columns: Any, name: str, kind: Any) -> list[Any]:
         return [kind(*row) for row in zip(*fields, strict=True)]  # type: ignore[operator]
     if kind == _STEPS:
         return [tuple(_read(columns, name, Step))]
+    if kind in _VECTORS and name.startswith("steps/"):
+        flat = iter(_read(columns, _VALUES.format(name), _VECTORS[kind][0]))
+        return [tuple(itertools.islice(flat, length)) for length in _read(columns, _LENGTHS.format(name), int)]
     if kind in _VECTORS:
-        return [
-            struct.unpack(f"<{len(v) // 4}{_VECTORS[kind]}", v) if v else () for v in columns[name].bytes_list.value
-        ]
+        return [tuple(_read(columns, name, _VECTORS[kind][0]))]
     if kind is str:
         return [value.decode() for value in columns[name].bytes_list.value]
-    return list(columns[name].float_list.value if kind is float else map(kind, columns[name].int64_list.value))
+    numbers = columns[name].float_list.value if kind is float else columns[name].int64_list.value
+    return list(map(bool, numbers)) if kind is bool else numbers[:]
 
 
 def _join(parent: str, child: str) -> str:

@@ -63,11 +63,10 @@ class Planner:
         )
         length = experiment.prompting.context_length
         cache, programs = sampler.lower(backbone.sampling_model, frozen | own, experiment.batching, length)
-        return {
-            "weights": _bytes(own) * len(experiment.round_objective.roles),
-            "caches": 2 * _bytes(cache),
-            "scratch": max(_compile(program, _bytes((frozen, own, cache))).scratch for program in programs),
-        }
+        held = {"weights": _bytes(own) * len(experiment.round_objective.roles), "caches": 2 * _bytes(cache)}
+        if sum(held.values()) > self.topology.chip.hbm_bytes:  # The compiler would give no useful figure.
+            return held
+        return held | {"scratch": max(_compile(program, _bytes((frozen, own, cache))).scratch for program in programs)}
 
     def plan(self) -> dict[str, Any]:
         experiment, backbone, topology = self.experiment, self.backbone, self.topology

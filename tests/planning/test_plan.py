@@ -112,7 +112,8 @@ def test_what_cannot_fit_is_reported_with_what_to_change(planner):
     plan = planner("Batching.slots = 8192", "Packing.micro_batch_rows = 2048", "Rounds.terms = [@NextState()]").plan()
     assert not plan["fits"]
     report = text.describe(plan)
-    assert all(words in report for words in ("Does not fit", "Set Batching.slots = ", "micro_batch_rows = 1"))
+    for words in ("Does not fit", "Set Batching.slots = ", "micro_batch_rows = 1"):
+        assert words in report
 
 
 @pytest.mark.slow
