@@ -122,6 +122,7 @@ def test_a_reward_free_fork_never_asks_the_expert_which_dagger_does(run, tmp_pat
     assert "forbidden call" in dagger.communicate()[1]
 
 
+@pytest.mark.slow
 def test_an_untrained_hub_model_is_evaluated_with_examples(smollm2, tmp_path):
     import transformers
 

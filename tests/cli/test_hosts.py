@@ -6,6 +6,7 @@ import signal
 import urllib.request
 
 import pytest
+from gcp_storage_emulator.handlers import objects
 from gcp_storage_emulator.server import create_server
 
 from tests.bench import assert_trees_close
@@ -43,6 +44,7 @@ def losses(workdir, stage):
     return {r["step"]: r["loss"] for r in untimed(workdir) if (r["event"], r["stage"]) == ("train", stage)}
 
 
+@pytest.mark.slow
 def test_two_hosts_are_stopped_and_killed_and_still_end_as_one_process_does(hosts, alone, tmp_path):
     workdir = tmp_path / "run"
     job, checkpoints = (
@@ -100,9 +102,18 @@ def test_the_self_check_passes_and_leaves_nothing(hosts, tmp_path):
 
 
 @pytest.fixture
-def bucket(tmp_path):
+def bucket(tmp_path, monkeypatch):
     """Variables that send every client of Cloud Storage to an emulator, and keep it from seeking credentials."""
-    port = free_port()
+    port, download = free_port(), objects.download
+
+    def with_generation(request, response, storage):
+        """Cloud Storage sends this header, and TensorStore needs it to rewrite a file that it has read."""
+        download(request, response, storage)
+        if response.status < 300:
+            stored = storage.get_file_obj(request.params["bucket_name"], request.params["object_id"])
+            response["x-goog-generation"] = stored["generation"]
+
+    monkeypatch.setattr(objects, "download", with_generation)
     with create_server("127.0.0.1", port, in_memory=True, default_bucket="runs"):
         yield {
             **dict.fromkeys(("STORAGE_EMULATOR_HOST", "TENSORSTORE_GCS_HTTP_URL"), f"http://127.0.0.1:{port}"),

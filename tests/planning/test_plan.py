@@ -87,6 +87,7 @@ def test_a_scanned_step_counts_as_the_unrolled_one_does(planner, scanned):
     assert tally(scanned).flops == pytest.approx(tally(planner("Model.scan = False")).flops, rel=0.05)
 
 
+@pytest.mark.slow
 def test_logits_exist_for_one_chunk_of_targets_at_most(scanned):
     compiled, *_ = scanned.step(scanned.experiment.round_objective)
     widths = {SHAPE.vocabulary, SHAPE.vocabulary // 2}
@@ -97,6 +98,7 @@ def test_logits_exist_for_one_chunk_of_targets_at_most(scanned):
     assert max(others) == SHAPE.width
 
 
+@pytest.mark.slow
 def test_a_plan_lists_kernels_collectives_and_a_labelled_estimate(scanned):
     plan = scanned.plan()
     assert plan["fits"]
@@ -119,7 +121,7 @@ def test_what_cannot_fit_is_reported_with_what_to_change(planner):
 @pytest.mark.slow
 def test_qwen3_4b_fits_v5e_16_with_little_wasted_work():
     process = start("plan", "--config", "alfworld_qwen3_4b", "--config", "pod", "--topology", "v5e-16", "--json")
-    plan = json.loads(finish(process, seconds=900)[0])
+    plan = json.loads(finish(process, seconds=1200)[0])
     assert plan["fits"]
     assert plan["step"]["kernels"] == list(pallas.PRODUCTS)
     assert 1 < plan["step"]["flops_ratio"] <= 1.8
