@@ -64,7 +64,7 @@ def _experiment(workload: Workload, foresight: bool, slots: int) -> Experiment:
     return Experiment(
         agent=Comap(tau_p=0.0, tau_q=1.0) if foresight else React(),
         env=Env(max_steps=workload.decisions),
-        model=dataclasses.replace(model, rematerialise="nothing"),
+        model=dataclasses.replace(model, rematerialise="nothing", scan=False),
         prompting=prompting,
         evaluation=Evaluation(temperature=workload.temperature, top_p=1.0),
         # Pieces of 18 tokens waste little of a 36-token message.

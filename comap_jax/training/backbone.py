@@ -21,6 +21,9 @@ from comap_jax.models.tokenizer import Tokenizer
 from comap_jax.training.experiment import Model
 from comap_jax.training.mesh import sampling_mesh
 
+#: An unrolled train step of more layers takes a CPU minutes to compile.
+_MOST_UNROLLED_LAYERS = 8
+
 
 def check_model(settings: Model) -> Tokenizer | None:
     """Refuses an unsupported model before its weights are fetched. Returns its tokenizer, if it has one."""
@@ -71,7 +74,8 @@ class Backbone:
             fused = platform == "gpu" and cudnn.works(shape, dtype)
             attention = "pallas" if platform == "tpu" else "cudnn" if fused else "blocks"
         scan = platform != "cpu" if settings.scan is None else settings.scan
-        execution = Execution(scan, settings.rematerialise, attention, mesh)
+        deep = settings.scan is None and shape.layers > _MOST_UNROLLED_LAYERS
+        execution = Execution(scan or deep, settings.rematerialise, attention, mesh)
 
         self._source, self.mesh = settings.pretrained, mesh
         self.model = Qwen3(shape, dtype, settings.lora, tokenizer.size, execution)
@@ -118,12 +122,12 @@ class Backbone:
 
     def for_sampling(self, weights: Weights) -> dict[str, Variables]:
         """Each role's variables for `sampling_model`, from weights that this host holds whole."""
-        weights, roles = sharding.place(weights, self.sampling_mesh), {}
+        weights, roles, scan = sharding.place(weights, self.sampling_mesh), {}, self.sampling_model.execution.scan
         for role, own in weights.items():
             roles[role] = variables = self._frozen_for_sampling | own
             if self.model.execution.platform == "cpu":
                 adapters = variables.pop("lora")["layers"] if self._merges and self.model.lora else {}
-                layers = _laid_out(variables["params"]["layers"], adapters, self.model.lora, self.model.execution.scan)
+                layers = _laid_out(variables["params"]["layers"], adapters, self.model.lora, scan)
                 variables["params"] = variables["params"] | {"layers": layers}
         return {role: weights_of(role, roles) for role in ROLES}
 

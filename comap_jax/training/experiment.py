@@ -57,7 +57,7 @@ class Model:
     dtype: str = "auto"
     #: What the backward pass computes again, to save memory: "nothing", "elementwise" or whole "layers".
     rematerialise: str = "layers"
-    #: Run the layers as one loop. None is False on CPU and True elsewhere.
+    #: Run the layers as one loop. With None, a CPU unrolls them to sample, and to train a shallow model.
     scan: bool | None = None
     #: The training kernel. "auto" is "pallas" on a TPU, "cudnn" on a GPU that has it, and otherwise "blocks".
     attention: str = "auto"
