@@ -13,6 +13,8 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
 import pytest
 
+from tests.envs.conftest import data_folder
+
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -35,6 +37,12 @@ def smollm2():
 @pytest.fixture(scope="session", params=[SMOLLM2, "Qwen/Qwen3-0.6B"])
 def real_model(request):
     return served(request.param)
+
+
+@pytest.fixture(scope="session")
+def data_dir():
+    """ALFWorld's games."""
+    return data_folder("ALFWORLD_DATA")
 
 
 @pytest.fixture(scope="session")

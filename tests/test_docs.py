@@ -1,44 +1,13 @@
 """The manual is true of the code."""
 
 import dataclasses
-import pathlib
 import re
-import shlex
-import shutil
-
-import pytest
 
 from benchmarks import tables
 from comap_jax.api import configuration
 from comap_jax.cli.arguments import build_parser
-from comap_jax.cli.main import main
 from comap_jax.training.experiment import Experiment
-from tests.cli.running import comap
-
-ROOT = pathlib.Path(__file__).parents[1]
-PAGES = {path: path.read_text() for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])}
-
-
-def blocks(language):
-    found = (
-        pair for text in PAGES.values() for pair in re.findall(r"^```(\w*)\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
-    )
-    return [code for kind, code in found if kind == language]
-
-
-def commands():
-    """Those that are meant to be typed. A synopsis has brackets or bars."""
-    lines = (
-        part for code in blocks("") for line in code.replace("\\\n", "").splitlines() for part in line.split(" && ")
-    )
-    typed = (line for line in lines if line.startswith("comap ") and not re.search(r"[\[|]", line))
-    return [shlex.split(line, comments=True)[1:] for line in typed]
-
-
-@pytest.fixture
-def with_a_quickstart(run, tmp_path, monkeypatch):
-    shutil.copytree(run, tmp_path / "runs" / "quickstart")
-    monkeypatch.chdir(tmp_path)
+from tests.manual import PAGES, ROOT, commands
 
 
 def test_the_results_page_is_that_of_the_result_files():
@@ -68,17 +37,3 @@ def test_every_command_parses_and_its_configs_load():
     for arguments in map(build_parser().parse_args, commands()):
         if getattr(arguments, "config", None):
             configuration.load(arguments.config, arguments.set)
-
-
-@pytest.mark.slow
-def test_the_commands_that_read_the_quickstart_run(with_a_quickstart):
-    reading = [words for words in commands() if {"runs/quickstart", "exported"} & set(words)]
-    assert len(reading) > 4
-    for words in reading:
-        assert main(words) == 0, words
-
-
-@pytest.mark.slow
-def test_the_python_snippets_run(with_a_quickstart, smollm2):
-    assert len(blocks("python")) > 4
-    comap(script="\n".join(blocks("python")).replace('train("quickstart"', 'train("smoke"'))

@@ -1,5 +1,4 @@
 import json
-import os
 
 import pytest
 
@@ -30,9 +29,7 @@ def test_episodes_are_counted_shown_exported_and_imported_again(run, tmp_path, c
     assert [it["messages"] for it in again] == [json.loads(line)["messages"] for line in file.read_text().splitlines()]
 
 
-def test_old_wording_is_found_before_anything_is_trained(tmp_path, capsys):
-    if not os.environ.get("ALFWORLD_DATA"):
-        pytest.skip("ALFWORLD_DATA is not set")
+def test_old_wording_is_found_before_anything_is_trained(tmp_path, capsys, data_dir):
     actions = ("move mug 1 to desk 1", "Action: put mug 1 in/on desk 1")
     records = ({"conversations": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": it}]} for it in actions)
     (file := tmp_path / "old.jsonl").write_text("\n".join(map(json.dumps, records)))

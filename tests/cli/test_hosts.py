@@ -16,8 +16,7 @@ from tests.cli.running import SMOKE, comap, finish, free_port, start, untimed, w
 # second host has no episodes.
 JOB = [*SMOKE, "--set", "Warmup.demonstrations = 272"]
 
-pytestmark = pytest.mark.xdist_group("hosts")
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.xdist_group("hosts"), pytest.mark.slow]
 
 
 @pytest.fixture(scope="module")

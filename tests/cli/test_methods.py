@@ -12,6 +12,7 @@ from comap_jax.cli.main import main
 from comap_jax.data.shards import Trajectories
 from tests.cli.running import SMOKE, comap
 from tests.conftest import SMOLLM2
+from tests.manual import command
 
 METHODS = [name.removeprefix("methods/") for name in configuration.packaged() if name.startswith("methods/")]
 COMBINED = ("world_models/retrieval", "code_world_model+mcts_over_it", "world_models/delta")
@@ -25,7 +26,7 @@ def table(tmp_path_factory, embedder):
     variants = [name.replace("mcts_over_it", str(mine)) for name in COMBINED]
     sizes = ("Evaluation.dev_tasks = 2", "Evaluation.test_tasks = 2", "Evaluation.audit_episodes = 2")
     short = [f"--set={it}" for it in ("Env.max_steps = 4", *sizes)]
-    comap("ablate", *SMOKE, *short, "--variants", "methods", *variants, "--workdir", folder / "all")
+    comap(*command("ablate --variants methods"), *variants, *SMOKE, *short, "--workdir", folder / "all")
     return folder / "all"
 
 
@@ -71,7 +72,7 @@ def test_memory_holds_training_episodes_alone_and_is_resumed(table):
 
 
 @pytest.mark.slow
-def test_a_method_that_only_prompts_runs_on_an_endpoint(tmp_path, smollm2, monkeypatch):
+def test_a_method_that_only_prompts_runs_on_an_endpoint(tmp_path, smollm2, data_dir, monkeypatch):
     pytest.importorskip("openai")
     monkeypatch.delenv("OPENAI_API_KEY", raising=False)
     heard = []
@@ -97,11 +98,11 @@ def test_a_method_that_only_prompts_runs_on_an_endpoint(tmp_path, smollm2, monke
 
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        settings = [f"Endpoint.url = 'http://127.0.0.1:{server.server_port}/v1'", "Endpoint.model = 'any'"]
+        settings = [f"Endpoint.url = 'http://127.0.0.1:{server.server_port}/v1'"]
         settings += [f"Model.pretrained = '{SMOLLM2}'", "Env.max_steps = 2", "Rounds.count = 1", "Rounds.tasks = 2"]
         settings += ["Evaluation.dev_tasks = 1", "Evaluation.test_tasks = 2"]
-        configs = ["--config", "methods/worldevolver", "--config", "endpoint"]
-        comap("train", *configs, *(word for it in settings for word in ("--set", it)), "--workdir", tmp_path)
+        words = command("train --config methods/worldevolver --config endpoint")
+        comap(*words, *(f"--set={it}" for it in settings), "--workdir", tmp_path)
         server.shutdown()
     assert "Rule: Sinks are empty." in "".join(heard[-12:]) and "Elsewhere: go sink" in "".join(heard[-12:])
     episodes = Trajectories(tmp_path / "trajectories").episodes("test_round_1")

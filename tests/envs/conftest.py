@@ -9,11 +9,6 @@ def data_folder(variable):
     return os.environ[variable]
 
 
-@pytest.fixture(scope="session")
-def data_dir():
-    return data_folder("ALFWORLD_DATA")
-
-
 @pytest.fixture(scope="session", params=["ALFWORLD_DATA", "ALFWORLD_LEGACY_DATA"])
 def either_wording(request):
     return data_folder(request.param)

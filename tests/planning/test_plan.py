@@ -20,6 +20,7 @@ from comap_jax.planning.plan import Planner
 from comap_jax.planning.topologies import Topology
 from comap_jax.planning.workload import Workload
 from tests.cli.running import finish, start
+from tests.manual import command
 
 pytestmark = pytest.mark.xdist_group("plans")
 
@@ -120,7 +121,7 @@ def test_what_cannot_fit_is_reported_with_what_to_change(planner):
 
 @pytest.mark.slow
 def test_qwen3_4b_fits_v5e_16_with_little_wasted_work():
-    process = start("plan", "--config", "alfworld_qwen3_4b", "--config", "pod", "--topology", "v5e-16", "--json")
+    process = start(*command("plan --config alfworld_qwen3_4b --config pod --topology v5e-16"), "--json")
     plan = json.loads(finish(process, seconds=1200)[0])
     assert plan["fits"]
     assert plan["step"]["kernels"] == list(pallas.PRODUCTS)

@@ -1,0 +1,97 @@
+"""Runs each page's commands and snippets in order, in one folder, cut short."""
+
+import json
+import os
+import pathlib
+import shutil
+import subprocess
+import sys
+import zipfile
+
+import pytest
+
+from tests.api.notebooks import SHORT
+from tests.cli.running import SMOKE, comap
+from tests.envs.conftest import data_folder
+from tests.manual import PAGES, ROOT, blocks, command, commands
+
+pytestmark = pytest.mark.slow
+
+#: tests/planning and test_methods.py run these, and look closely at what they give.
+ELSEWHERE = [command(it) for it in ("plan", "ablate --variants methods", "train --config methods/worldevolver")]
+SMALL = [
+    *SHORT,
+    *("Model.preset = 'micro'", "Optimizer.name = 'adamw'", "Mesh.cpu_devices = 1", "Packing.row_multiple = 1"),
+    *("Env.workers = 0", "Prompting.prediction_tokens = 8", "Rounds.count = 1"),
+]
+IN_TURN = """
+import json
+from comap_jax.cli.main import main
+for words in map(json.loads, sys.argv[1:]):
+    assert main(words) == 0, words
+"""
+
+
+def to_run(page):
+    return [words for words in commands([page]) if words not in ELSEWHERE]
+
+
+def cut_short(words):
+    if words[0] == "data":
+        return [*words, "--source", "games.zip"]
+    if words[0] == "ablate" and "--runs" not in words:  # Each variant's rounds would compile a step of their own.
+        return [*words, *(f"--set={it}" for it in (*SMALL, "Rounds.count = 0"))]
+    if words[0] == "train" and "smoke" not in words:
+        return [*words, *(f"--set={it}" for it in SMALL)]
+    return words
+
+
+@pytest.fixture
+def folder(run, tmp_path, monkeypatch):
+    """With the runs and the file that the pages take a reader to have."""
+    for name in ("quickstart", "a", "b", "c"):
+        shutil.copytree(run, tmp_path / "runs" / name)
+    manifest = json.loads((run / "run.json").read_text())
+    manifest["experiment"]["Run.seed"] = "1"
+    (tmp_path / "runs/b/run.json").write_text(json.dumps(manifest))
+    (tmp_path / "mine.gin").write_text("Rounds.learning_rate = 1e-4\n")
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+@pytest.mark.parametrize("page", list(filter(to_run, PAGES)), ids=lambda page: page.name)
+def test_a_pages_commands_run(page, folder, data_dir, monkeypatch):
+    typed = to_run(page)
+    if any("envs/plancraft" in words for words in typed):
+        pytest.importorskip("plancraft")
+    if command("data fetch") in typed:
+        with zipfile.ZipFile("games.zip", "w", strict_timestamps=False) as archive:
+            for game in pathlib.Path(data_dir).rglob("game.tw-pddl"):
+                archive.write(game, "/".join(("json_2.1.1", *game.parts[-4:])))
+        monkeypatch.setenv("ALFWORLD_DATA", str(folder / "fetched"))
+    before = set(folder.rglob("report.html"))
+    comap(*(json.dumps(cut_short(words)) for words in typed), script=IN_TURN)
+    trainings = [words for words in typed if words[0] in ("train", "ablate")]
+    assert len(set(folder.rglob("report.html")) - before) >= len(trainings)
+
+
+@pytest.mark.skipif(not (ROOT / ".venv" / "installed-core").exists(), reason="It would install into .venv")
+def test_the_first_command_sets_up_and_trains(tmp_path):
+    script = blocks("", [ROOT / "README.md"])[0].split()[0]
+    variables = os.environ | {"JAX_NUM_CPU_DEVICES": "1"}
+    subprocess.run([ROOT / script, *SMOKE, "--set", "Rounds.count = 0"], cwd=tmp_path, env=variables, check=True)
+    assert (tmp_path / "runs" / "smoke" / "report.html").exists()
+
+
+def test_the_engines_are_compared(tmp_path, data_dir):
+    pytest.importorskip("alfworld")
+    data_folder("ALFWORLD_LEGACY_DATA")
+    (line,) = (code for code in blocks("") if "benchmarks.engine" in code)
+    words = line.partition("python")[2].replace("FOLDER", str(tmp_path)).split()
+    subprocess.run([sys.executable, *words, "--per-type", "1", "--output", tmp_path / "out"], cwd=ROOT, check=True)
+    assert json.loads((tmp_path / "out").read_text())["games"] == 12
+
+
+def test_the_python_snippets_run(folder, smollm2):
+    assert len(blocks("python")) > 4
+    comap(script="\n".join(blocks("python")).replace('train("quickstart"', 'train("smoke"'))
