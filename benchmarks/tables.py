@@ -4,6 +4,7 @@ python -m benchmarks.tables
 """
 
 import functools
+import itertools
 import json
 import pathlib
 import statistics
@@ -57,11 +58,14 @@ def by_round(runs: Sequence[Result], **columns: str) -> str:
 def origin(variants: dict[str, list[Result]]) -> str:
     first, runs = next(iter(variants.values())), [run for own in variants.values() for run in own]
     commits = dict.fromkeys(commit for run in runs for commit in run.commit.split(", "))
-    minutes = " / ".join(f"{run.seconds / 60:.0f}" for run in first)
+    times = ", and ".join(
+        " / ".join(f"{run.seconds / 60:.0f}" for run in own) + f" minutes on {hardware}"
+        for hardware, own in itertools.groupby(first, lambda run: run.hardware)
+    )
     return (
         f"`{first[0].command}`, and likewise for each other row and seed. {first[0].scores['episodes']} tasks of "
-        f"`{first[0].scores['split']}`. The full method took {minutes} minutes on {first[0].hardware}, shared with "
-        f"other work. Commit{'s' * (len(commits) > 1)} {', '.join(commits)}."
+        f"`{first[0].scores['split']}`. The full method took {times}, shared with other work. "
+        f"Commit{'s' * (len(commits) > 1)} {', '.join(commits)}."
     )
 
 
