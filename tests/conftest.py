@@ -13,9 +13,13 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
 import pytest
 
-from tests.envs.conftest import data_folder
-
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def data_folder(variable):
+    if not os.environ.get(variable):
+        pytest.skip(f"{variable} is not set")
+    return os.environ[variable]
 
 
 def served(name):

@@ -34,6 +34,7 @@ def test_every_setting_of_a_section_is_documented_and_read():
 
 def test_every_command_parses_and_its_configs_load():
     assert len(commands()) > 12
+    assert len([words for words in commands() if {"runs/quickstart", "exported"} & set(words)]) > 4
     for arguments in map(build_parser().parse_args, commands()):
         if getattr(arguments, "config", None):
             configuration.load(arguments.config, arguments.set)

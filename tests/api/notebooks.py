@@ -1,11 +1,10 @@
 """Executes a notebook's cells in a new process, with other values for its parameters."""
 
 import json
-import pathlib
 
 from tests.cli.running import comap
+from tests.manual import ROOT
 
-ROOT = pathlib.Path(__file__).parents[2]
 SHORT = [
     *("Warmup.demonstrations = 6", "Warmup.reflection_episodes = 2", "Warmup.replay = 1", "Run.log_steps = 1"),
     *("Rounds.tasks = 1", "Rounds.group_size = 2", "Rounds.replay = 1", "Env.max_steps = 3", "Batching.slots = 2"),

@@ -12,7 +12,7 @@ import pytest
 
 from tests.api.notebooks import SHORT
 from tests.cli.running import SMOKE, comap
-from tests.envs.conftest import data_folder
+from tests.conftest import data_folder
 from tests.manual import PAGES, ROOT, blocks, command, commands
 
 pytestmark = pytest.mark.slow
@@ -60,13 +60,15 @@ def folder(run, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("page", list(filter(to_run, PAGES)), ids=lambda page: page.name)
-def test_a_pages_commands_run(page, folder, data_dir, monkeypatch):
+def test_a_pages_commands_run(page, folder, monkeypatch):
     typed = to_run(page)
+    if any("alfworld_tiny" in words for words in typed):
+        data_folder("ALFWORLD_DATA")
     if any("envs/plancraft" in words for words in typed):
         pytest.importorskip("plancraft")
     if command("data fetch") in typed:
         with zipfile.ZipFile("games.zip", "w", strict_timestamps=False) as archive:
-            for game in pathlib.Path(data_dir).rglob("game.tw-pddl"):
+            for game in pathlib.Path(data_folder("ALFWORLD_DATA")).rglob("game.tw-pddl"):
                 archive.write(game, "/".join(("json_2.1.1", *game.parts[-4:])))
         monkeypatch.setenv("ALFWORLD_DATA", str(folder / "fetched"))
     before = set(folder.rglob("report.html"))

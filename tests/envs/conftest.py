@@ -1,12 +1,6 @@
-import os
-
 import pytest
 
-
-def data_folder(variable):
-    if not os.environ.get(variable):
-        pytest.skip(f"{variable} is not set")
-    return os.environ[variable]
+from tests.conftest import data_folder
 
 
 @pytest.fixture(scope="session", params=["ALFWORLD_DATA", "ALFWORLD_LEGACY_DATA"])

@@ -41,11 +41,12 @@ def test_real_games_play_as_on_the_official_engine(either_wording):
     official = envs.make("alfworld", data_dir=either_wording, engine="official")
     native = envs.make("alfworld", data_dir=either_wording)
     assert native.has_snapshots and not official.has_snapshots
-    # Scenes from 300 up are the quickest to load. test_manual.py compares a game of every type.
-    task = next(task for task in native.tasks("valid_unseen") if re.search(r"look_at.*-\d\d\d/", task))
-    walk = engine.record(official, "", task)
-    assert [native.reset(task), *map(native.step, walk.commands)] == walk.seen
-    assert walk.seen[-1].success
+    for kind in ("look_at", "pick_two", "pick_clean"):
+        # Bedrooms and bathrooms, the scenes from 300 up, are the quickest to load.
+        task = next(task for task in native.tasks("valid_unseen") if re.search(rf"{kind}.*-\d\d\d/", task))
+        walk = engine.record(official, "", task)
+        assert [native.reset(task), *map(native.step, walk.commands)] == walk.seen
+        assert walk.seen[-1].success
     assert sys.argv is arguments
 
 

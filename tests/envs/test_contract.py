@@ -6,7 +6,7 @@ import pytest
 from comap_jax import envs
 from comap_jax.errors import UserError
 from examples.guessing import Guessing
-from tests.envs.conftest import data_folder
+from tests.conftest import data_folder
 
 
 def test_the_packaged_games_and_the_tutorials_keep_the_contract():

@@ -3,7 +3,7 @@ import random
 import pytest
 
 from comap_jax import envs
-from tests.envs.conftest import data_folder
+from tests.conftest import data_folder
 
 
 @pytest.mark.parametrize("name", ["household", "alfworld"])
