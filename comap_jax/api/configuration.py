@@ -33,6 +33,31 @@ _SECTIONS: dict[str, Any] = {
 _CLASSES: dict[str, Any] = {kind.__name__: kind for kind in (*_SECTIONS.values(), *PARTS, Experiment)}
 
 
+class _Macros(gin.config.ParserDelegate):
+    """Gin reads `seed = 1` as a macro, and says nothing if no `%seed` refers to it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._defined: dict[str, str] = {}
+        self._used: set[str] = set()
+
+    def macro(self, name: str) -> Any:
+        self._used.add(name)
+        return super().macro(name)
+
+    def define(self, name: str, value: Any, where: str, in_file: bool) -> None:
+        gin.bind_parameter((name, "gin.macro", "value"), value)
+        # A file may hold constants for others to include.
+        if not in_file or _settings_named(name):
+            self._defined[name] = where
+
+    def check(self) -> None:
+        for name, where in self._defined.items():
+            if name not in self._used:
+                meant = " or ".join(_settings_named(name)) or "Section.setting"
+                raise UserError(f"{where}: {name} alone is a macro, which nothing uses. Did you mean {meant}?")
+
+
 def packaged() -> list[str]:
     names = (path.relative_to(CONFIGS).with_suffix("").as_posix() for path in CONFIGS.rglob("*.gin"))
     return sorted(name for name in names if not name.startswith("base/"))
@@ -52,21 +77,23 @@ def load(
     Configs that choose no model are overlays, and go on top of `default`.
     """
     paths, builders = [_find(config) for config in configs], _register()
+    macros = _Macros()
 
     def parse_files(*first: pathlib.Path) -> None:
         gin.clear_config()
-        _parse(stored, "the run's config.gin")
+        _parse(stored, "the run's config.gin", macros)
         for path in (*first, *paths):
-            _parse_file(path)
+            _parse_file(path, macros)
 
     parse_files(*([] if stored else [_METHOD]))
     if not {"pretrained", "preset"} & gin.get_bindings("Model", resolve_references=False).keys():
         parse_files(_METHOD, _find(default))
     for binding in bindings:
-        _parse(binding, f"--set {binding!r}")
+        _parse(binding, f"--set {binding!r}", macros)
     for config in variant:
-        _parse_file(_find(config))
-    _parse("\n".join(last), "the ablation")
+        _parse_file(_find(config), macros)
+    _parse("\n".join(last), "the ablation", macros)
+    macros.check()
     try:
         sections = {name: builders[kind]() for name, kind in _SECTIONS.items()}
         experiment = builders[Experiment](**sections)
@@ -85,26 +112,29 @@ def _find(config: str, beside: pathlib.Path | None = None) -> pathlib.Path:
     raise UserError(f"{config!r} is no file and no packaged config.{_suggest(config, packaged())}")
 
 
-def _parse_file(path: pathlib.Path, including: tuple[pathlib.Path, ...] = ()) -> None:
+def _parse_file(path: pathlib.Path, macros: _Macros, including: tuple[pathlib.Path, ...] = ()) -> None:
     if path.resolve() in including:
         raise UserError(f"{path} includes itself.")
     try:
         text = path.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError) as error:
         raise UserError(f"Cannot read {path} as UTF-8 text: {error}") from error
-    _parse(text, str(path), (*including, path.resolve()))
+    _parse(text, str(path), macros, (*including, path.resolve()))
 
 
-def _parse(text: str, source: str, including: tuple[pathlib.Path, ...] = ()) -> None:
+def _parse(text: str, source: str, macros: _Macros, including: tuple[pathlib.Path, ...] = ()) -> None:
     """Applies statements one at a time, so that an error can name its line and an include can be a packaged name."""
     line = 1
     try:
-        for statement in gin.config_parser.ConfigParser(text, gin.config.ParserDelegate()):
+        for statement in gin.config_parser.ConfigParser(text, macros):
             line = statement.location.line_num
             if isinstance(statement, gin.config_parser.IncludeStatement):
-                _parse_file(_find(statement.filename, including[-1].parent if including else None), including)
+                _parse_file(_find(statement.filename, including[-1].parent if including else None), macros, including)
             elif isinstance(statement, gin.config_parser.ImportStatement):
                 gin.parse_config(statement.format())
+            elif isinstance(statement, gin.config_parser.BindingStatement) and not statement.arg_name:
+                name = "/".join(filter(None, (statement.scope, statement.selector)))
+                macros.define(name, statement.value, _where(source, line, including), in_file=bool(including))
             elif isinstance(statement, gin.config_parser.BindingStatement):
                 _bind(statement.scope, statement.selector, statement.arg_name, statement.value)
     except SyntaxError as error:
@@ -121,9 +151,6 @@ def _where(source: str, line: int | None, including: tuple[pathlib.Path, ...]) -
 
 
 def _bind(scope: str, selector: str, name: str, value: Any) -> None:
-    if not name:  # A macro.
-        gin.bind_parameter((f"{scope}/{selector}" if scope else selector, "gin.macro", "value"), value)
-        return
     # An environment may have several parts for a model to play, each under a scope of its own.
     if scope not in ("", "warmup") and selector in _CLASSES.keys() - {Endpoint.__name__, LocalModel.__name__}:
         raise UserError(f"There is no scope {scope!r}. The warm-up's terms are under warmup/.")
@@ -137,6 +164,11 @@ def _bind(scope: str, selector: str, name: str, value: Any) -> None:
         if kind:
             raise
         raise UserError(f"{_first_line(error)}{_suggest(selector, sorted(_CLASSES))}") from error
+
+
+def _settings_named(name: str) -> list[str]:
+    fields = ((section, field) for section, kind in _CLASSES.items() for field in dataclasses.fields(kind))
+    return [f"{section}.{name}" for section, field in fields if field.name == name]
 
 
 def _suggest(name: str, known: Sequence[str]) -> str:

@@ -47,6 +47,7 @@ def test_later_settings_win_and_the_warm_up_keeps_its_own_weights(tmp_path):
         ("Rounds.terms = [@NextState(), @NextState()]", "same term twice"),
         ("Rounds.count = [1", "mine.gin"),
         ("Rounds.count = %UNSET", "UNSET"),
+        ("\nseed = 3", r"mine.gin, line 2: seed alone is a macro.*Run.seed"),
         ("include 'mine.gin'", "includes itself"),
         ("warmpu/NextState.weight = 1", "no scope 'warmpu'"),
     ],
@@ -55,6 +56,18 @@ def test_a_bad_file_is_named_with_its_cause(tmp_path, text, message):
     (tmp_path / "mine.gin").write_text(text)
     with pytest.raises(UserError, match=message):
         configuration.load([str(tmp_path / "mine.gin")], [])
+
+
+@pytest.mark.parametrize(("binding", "meant"), [("workers=0", "Env.workers"), ("lr = 0.1", "Section.setting")])
+def test_a_binding_without_its_section_is_refused(binding, meant):
+    with pytest.raises(UserError, match=f"nothing uses. Did you mean {meant}"):
+        configuration.load([], [binding])
+
+
+def test_a_macro_may_be_set_again_overridden_or_kept_for_other_files(tmp_path):
+    (mine := tmp_path / "mine.gin").write_text("SPARE = 1\nseed = 2\nRun.seed = %seed\n")
+    assert configuration.load([str(mine)], ["seed = 3"])[0].run.seed == 3
+    assert configuration.load([str(mine)], ["Run.seed = 4"])[0].run.seed == 4
 
 
 def test_an_overlay_alone_goes_on_top_of_the_quickstart():
