@@ -62,8 +62,9 @@ def origin(variants: dict[str, list[Result]]) -> str:
         " / ".join(f"{run.seconds / 60:.0f}" for run in own) + f" minutes on {hardware}"
         for hardware, own in itertools.groupby(first, lambda run: run.hardware)
     )
+    others = ", and likewise for each other row and seed" if len(runs) > 1 else ""
     return (
-        f"`{first[0].command}`, and likewise for each other row and seed. {first[0].scores['episodes']} tasks of "
+        f"`{first[0].command}`{others}. {first[0].scores['episodes']} tasks of "
         f"`{first[0].scores['split']}`. The full method took {times}, shared with other work. "
         f"Commit{'s' * (len(commits) > 1)} {', '.join(commits)}."
     )
