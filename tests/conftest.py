@@ -14,12 +14,14 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 import pytest
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# Importing the official ALFWorld engine sets ALFWORLD_DATA, whether or not there are games.
+GIVEN = dict(os.environ)
 
 
 def data_folder(variable):
-    if not os.environ.get(variable):
+    if not GIVEN.get(variable):
         pytest.skip(f"{variable} is not set")
-    return os.environ[variable]
+    return GIVEN[variable]
 
 
 def served(name):
