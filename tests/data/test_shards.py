@@ -40,8 +40,9 @@ def test_episodes_come_back_as_they_were(store):
 
 
 def test_tensorflow_reads_the_shards(store):
-    import tensorflow as tf
     import tensorflow_datasets as tfds
+
+    tf = pytest.importorskip("tensorflow", reason="the oracles extra is not installed")
 
     records = list(tf.data.TFRecordDataset(list(map(str, store.shards("round_1")))).as_numpy_iterator())
     assert [tf.train.Example.FromString(r).features.feature["task"].bytes_list.value[0] for r in records] == [
