@@ -27,9 +27,10 @@ def exported(source, folder, *options):
 
 @pytest.mark.parametrize(
     ("source", "options"),
-    [("run", []), *(pytest.param("lora_run", it, marks=pytest.mark.slow) for it in ([], ["--merge"]))],
+    [("run", []), ("lora_run", []), ("lora_run", ["--merge"])],
     ids=["whole", "adapters", "merged"],
 )
+@pytest.mark.slow
 def test_transformers_and_peft_give_our_logits_and_our_greedy_draft(source, options, request, tmp_path):
     source = request.getfixturevalue(source)
     folder, ours = exported(source, tmp_path / "out", *options), trained.load(source)

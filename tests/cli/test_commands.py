@@ -33,6 +33,7 @@ def test_a_run_leaves_everything_that_a_workdir_promises(run):
     assert logged[3] < 0.7 * logged[0]
 
 
+@pytest.mark.slow
 def test_killed_and_resumed_equals_uninterrupted(run, tmp_path, capsys):
     workdir = tmp_path / "run"
     arguments = ["train", *SMOKE, "--set", "Run.checkpoint_seconds = 0", "--workdir", workdir]
@@ -55,6 +56,7 @@ def test_killed_and_resumed_equals_uninterrupted(run, tmp_path, capsys):
         assert (workdir / "trajectories" / shard.name).read_bytes() == shard.read_bytes()
 
 
+@pytest.mark.slow
 def test_collect_then_train_adds_a_round_and_compiles_nothing_after_the_first(copy):
     comap("collect", "--workdir", copy, "--set", "Rounds.count = 3")
     (shard,) = Trajectories(copy / "trajectories").shards("round_2")

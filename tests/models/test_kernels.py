@@ -29,7 +29,7 @@ KERNELS = {
 }
 
 
-@pytest.mark.parametrize("length", [50, 320])
+@pytest.mark.parametrize("length", [50, pytest.param(320, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_a_kernel_equals_dense_attention_in_values_and_gradients(kernel, length):
     rng = np.random.default_rng(length)

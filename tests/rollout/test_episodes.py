@@ -69,6 +69,7 @@ def texts(episode):
     return [(step.draft.ids, step.prediction.ids, step.action.ids, step.observation.text) for step in episode.steps]
 
 
+@pytest.mark.slow
 def test_episodes_do_not_depend_on_workers_or_on_how_many_share_the_sampler(bench):
     together = bench.play(bench.tasks[:7], brief=bench.brief())
     assert bench.play(bench.tasks[:7], brief=bench.brief(), workers=2) == together
@@ -193,6 +194,7 @@ def test_scrambling_rewards_and_success_changes_the_gradient_only_if_they_are_us
         assert_trees_close(gradient(0), gradient(1), 0)
 
 
+@pytest.mark.slow
 def test_an_episode_whose_worker_dies_is_played_again(bench, tmp_path):
     class DiesOnce(Plain):
         def step(self, action):

@@ -19,6 +19,7 @@ class Past(list):
     stage = Stage("past", 0, PLAIN, 1, 1, 1, 0.0)
 
 
+@pytest.mark.slow
 def test_a_weight_is_pulled_back_by_its_squared_gradient_on_the_past(bench):
     model = bench.model.clone(execution=Execution(mesh=Mesh(1, 1, 1).build(jax.devices()[:1])))
     plain, held = (Trainer(model, Objective(PLAIN.terms, fisher_weight=w), optax.sgd(1.0)) for w in (0.0, 0.5))

@@ -70,6 +70,7 @@ def test_every_term_gives_the_same_gradient_packed_or_a_step_at_a_time(bench, gr
     assert_trees_close(packed, expected, 1e-4)
 
 
+@pytest.mark.slow
 def test_one_device_and_eight_take_the_same_step(bench, trainer):
     """The eight also take the TPU's path (scanned, rematerialised, Pallas), and one micro-batch against several."""
     one_by_one, at_once = bench.batch(SOME_TERMS), bench.batch(SOME_TERMS, devices=4)
@@ -178,6 +179,7 @@ def test_shared_weights_get_the_sum_of_both_roles_gradients(bench, gradients):
     assert_trees_close(together, {"policy": optax.tree.add_scale(apart["policy"], 0.5, apart["world_model"])}, 1e-4)
 
 
+@pytest.mark.slow
 def test_the_world_rate_scale_moves_the_world_model_further_and_the_policy_the_same(bench, trainer):
     def change(trainer):
         state, _ = trainer.step(trainer.start(bench.weights, {}), {}, bench.batch(SOME_TERMS), 0.1, 0)
