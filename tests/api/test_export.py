@@ -72,6 +72,7 @@ def test_transformers_and_peft_give_our_logits_and_our_greedy_draft(source, opti
     assert tuple(greedy.tolist()) == agent.last.draft.ids
 
 
+@pytest.mark.slow
 def test_an_agent_from_an_export_alone_takes_the_gated_actions_of_evaluation(copy, tmp_path):
     settings = [word for binding in OPEN_GATE for word in ("--set", binding)]
     comap("eval", "--workdir", copy, *settings, "--set", "Evaluation.audit_episodes = 0", "--save", tmp_path / "played")

@@ -80,6 +80,7 @@ sys.exit(main())
 """
 
 
+@pytest.mark.slow
 def test_evaluation_never_probes_or_asks_the_expert_and_repeats_the_runs_own(run):
     script = FORBIDDING.format(methods=("snapshot", "restore", "expert"))
     scores = json.loads(comap("eval", "--workdir", run, "--round", "0", "--set", "Env.workers = 0", script=script))
@@ -87,6 +88,7 @@ def test_evaluation_never_probes_or_asks_the_expert_and_repeats_the_runs_own(run
     assert scores.items() <= recorded.items()
 
 
+@pytest.mark.slow
 def test_gate_thresholds_and_the_split_change_at_will(run, tmp_path):
     open_gate = [
         "--set",

@@ -1,6 +1,7 @@
 import jax
 import numpy as np
 import optax
+import pytest
 
 from comap_jax.data.packing import Packing
 from comap_jax.models.execution import Execution

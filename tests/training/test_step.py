@@ -84,6 +84,7 @@ def test_one_device_and_eight_take_the_same_step(bench, trainer):
     assert_trees_close((state, metrics), expected, 1e-4)
 
 
+@pytest.mark.slow
 def test_a_step_is_donated_keeps_dtypes_and_never_recompiles_even_after_a_restore(bench, trainer, tmp_path):
     state, batch = trainer.start(bench.weights, {}), bench.batch(SOME_TERMS)
     shapes, first = jax.eval_shape(lambda: state), state
@@ -110,6 +111,7 @@ def test_a_checkpoint_saved_on_eight_devices_restores_on_two_and_on_one(bench, t
         assert {len(leaf.devices()) for leaf in jax.tree.leaves(restored)} == {smaller.size}
 
 
+@pytest.mark.slow
 def test_training_on_during_a_save_does_not_change_it_and_the_older_one_outlives_it(bench, trainer, tmp_path):
     state, batch, checkpoints = trainer.start(bench.weights, {}), bench.batch(SOME_TERMS), Checkpoints(tmp_path)
     shapes = trainer.state_shapes(bench.weights["policy"])
