@@ -105,7 +105,10 @@ verb_container() {
 
 # stop [OWNER]: a supervisor that finds another owner here lets go.
 verb_stop() {
-  [[ ! ${1:-} ]] || echo "$1" >"$home/owner"
+  if [[ ${1:-} ]]; then
+    echo "$1" >"$home/owner.$$"
+    mv "$home/owner.$$" "$home/owner"
+  fi
   local waited=0 signalled=''
   while running; do
     if ((waited++ >= SECONDS_TO_SAVE)); then
@@ -127,9 +130,12 @@ condition() {
   fi
 }
 
+# A report never has a blank owner: the supervisor would take it for a successor, and leave the slice billed.
 verb_report() {
+  local now owner
   load code/.launch/job
-  echo "$(condition) $(cat "$home/owner") $workdir"
+  now=$(condition)
+  if owner=$(cat "$home/owner") && [[ $owner ]]; then echo "$now $owner $workdir"; else echo not set up; fi
 }
 
 verb_status() {

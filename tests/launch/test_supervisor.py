@@ -117,6 +117,15 @@ def test_the_supervisor_does_not_undo_what_the_user_did(cloud, verb, outcome, sa
     assert cloud.slices() == []
 
 
+def test_a_worker_that_lost_its_files_is_set_up_again_and_the_slice_is_not_left_billed(cloud):
+    cloud.behave("""
+        'train 0 1') hang ;;
+        'train 1 1') until [[ -e $CLOUD/hanging-pod.0 ]]; do sleep 1; done; rm ~/opt/owner; hang ;;""")
+    assert "Failure 1: crashed" in cloud.train()
+    assert len(cloud.launches()) == 4
+    assert cloud.slices() == []
+
+
 def test_an_interrupted_supervisor_leaves_the_job_and_another_run_cannot_take_its_slice(cloud):
     supervisor = cloud.train_in_background()
     supervisor.send_signal(signal.SIGTERM)
