@@ -132,10 +132,8 @@ condition() {
 
 # A report never has a blank owner: the supervisor would take it for a successor, and leave the slice billed.
 verb_report() {
-  local now owner
   load code/.launch/job
-  now=$(condition)
-  if owner=$(cat "$home/owner") && [[ $owner ]]; then echo "$now $owner $workdir"; else echo not set up; fi
+  echo "$(condition) $(grep . "$home/owner" || echo nobody) $workdir"
 }
 
 verb_status() {

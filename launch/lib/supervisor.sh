@@ -110,7 +110,7 @@ judge_reports() {
   local condition keeper seen=' '
   while read -r condition keeper _; do
     case $condition:$keeper in
-      not:set) seen+='idle ' ;;
+      not:set | *:nobody) seen+='idle ' ;;
       idle:"$owner" | running:"$owner" | exit-*:"$owner") seen+="$condition " ;;
       idle:stopped | running:stopped | exit-*:stopped) seen+='stopped ' ;;
       idle:* | running:* | exit-*:*) seen+='replaced ' ;;

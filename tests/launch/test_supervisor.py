@@ -136,6 +136,15 @@ def test_an_interrupted_supervisor_leaves_the_job_and_another_run_cannot_take_it
     assert cloud.slices() == ["pod"]
 
 
+def test_a_job_whose_workers_lost_their_owner_still_keeps_another_run_out(cloud):
+    supervisor = cloud.train_in_background()
+    supervisor.send_signal(signal.SIGTERM)
+    cloud.finish(supervisor, status=130)
+    for disk in cloud.disks():
+        (disk / "owner").write_text("")
+    assert "busy with gs://bucket/run" in cloud.train("--workdir", "gs://bucket/other", status=2)
+
+
 def test_the_same_command_takes_over_from_a_running_supervisor(cloud):
     first = cloud.train_in_background()
     cloud.train()
