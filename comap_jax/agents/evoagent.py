@@ -12,7 +12,7 @@ from comap_jax.agents.lookahead import Lookahead
 from comap_jax.agents.search import Line, as_note
 from comap_jax.data.actions import listed
 from comap_jax.data.episode import Episode, Step
-from comap_jax.data.lessons import Lesson, Shown
+from comap_jax.data.lessons import Lesson, Move, Shown
 from comap_jax.envs.protocol import Language
 from comap_jax.errors import at_least
 from comap_jax.models.embedding import Embedder
@@ -88,25 +88,29 @@ class EvoAgent:
     async def learn(
         self, memory: Successes | None, episodes: Sequence[Episode], language: Language, ask: Ask
     ) -> Successes:
-        """Each subtask of a success is remembered by the observation that ended it."""
+        """A success is remembered by its milestones, and by the observation that ended each of its subtasks."""
         successes = {success["goal"]: success for success in memory or ()}
-        for episode in (episode for episode in episodes if episode.success):
-            goal = language.goal(episode.opening.text)
-            ends = [list(steps)[-1] for _, steps in itertools.groupby(episode.steps, lambda step: step.note.text)]
-            successes[goal] = {"goal": goal, "subtasks": [step.observation.text for step in ends]}
+        for episode in (episode for episode in episodes if episode.success and episode.steps):
+            goal, steps = language.goal(episode.opening.text), episode.steps
+            said = ((step.action.text, step.observation.text) for step in steps)
+            moves = [Move("", "", action, action, reply, language.refuses(reply)) for action, reply in said]
+            ends = {list(run)[-1] for _, run in itertools.groupby(range(len(steps)), lambda at: steps[at].note.text)}
+            kept = (moves[at] for at in sorted({*ends, *Shown(goal, moves).milestones}) if not moves[at].refused)
+            successes[goal] = {"goal": goal, "subtasks": list(dict.fromkeys(move.reply for move in kept))}
         return list(successes.values())[-_MOST_SUCCESSES:]
 
     def lessons(self, shown: Shown, others: Sequence[Shown], rng: random.Random) -> Iterator[tuple[int, Lesson]]:
-        """A subtask is the reply at a milestone. Half of those shown are another episode's, as a plan is a guess."""
+        """A subtask is the reply at a milestone. Some of those shown are another episode's, as a plan is a guess."""
 
         def subtasks(of: Shown, start: int = 0) -> list[str]:
-            return [move.reply for at, move in of.milestones.items() if at >= start]
+            return list(dict.fromkeys(move.reply for at, move in of.milestones.items() if at >= start))
 
         alike = shown.likest(others, 2)
         for index in {0, rng.randrange(len(shown.moves))}:
-            remembered = [{"goal": it.goal, "subtasks": subtasks(it)} for it in rng.choice(([], alike))]
+            remembered = [{"goal": it.goal, "subtasks": subtasks(it)} for it in rng.choice(([], alike, alike, alike))]
             if left := subtasks(shown, index):
                 yield index, Lesson("consider", subtask_request(shown.goal, remembered), "\n".join(left))
         guesses = [subtask for other in alike for subtask in subtasks(other)] or [shown.goal]
         for index in range(len(shown.moves)):
-            yield index, Lesson("draft", subtask_note(rng.choice([*subtasks(shown, index)[:1], rng.choice(guesses)])))
+            aim = rng.choice([*subtasks(shown, index)[:1] * 3, rng.choice(guesses)])
+            yield index, Lesson("draft", subtask_note(aim))

@@ -12,7 +12,7 @@ import numpy as np
 
 from comap_jax.agents.agent import Turn
 from comap_jax.agents.search import as_note
-from comap_jax.data.actions import command, listed
+from comap_jax.data.actions import command, listed, verb_of
 from comap_jax.data.episode import Episode, Step
 from comap_jax.data.lessons import Lesson, Shown
 from comap_jax.envs.protocol import Language
@@ -23,7 +23,7 @@ from comap_jax.world_models.protocol import Ask
 #: `procedures` are texts, `edges` have `from`, `to`, `uses` and `vector`, and `failures` have `goal` and `actions`.
 Graph = dict[str, list[Any]]
 _EMPTY: Graph = {"procedures": [], "edges": [], "failures": []}
-_MOST_FAILURES = 256
+_MOST_FAILURES, _WRONG_PLANS = 256, 0.15
 
 
 def reliability(edge: dict[str, Any], task: Vector) -> float:
@@ -84,14 +84,16 @@ class ProPlay:
         return dataclasses.replace(step, note=as_note(turn.history, plan)) if plan and first else step
 
     async def _preplay(self, turn: Turn, graph: Graph) -> str:
-        goal, names = turn.language.goal(turn.history.task), graph["procedures"]
-        task = self.embedder(goal)
+        request = self._plan_request(graph, turn.language.goal(turn.history.task))
+        return "\n".join(listed(await turn.policy.ask(turn.history.prompts, request)))
+
+    def _plan_request(self, graph: Graph, goal: str) -> str:
+        task, names = self.embedder(goal), graph["procedures"]
         best = heapq.nlargest(self.edges, graph["edges"], lambda it: (round(reliability(it, task), 2), it["uses"]))
         edges = [(names[edge["from"]], names[edge["to"]], reliability(edge, task)) for edge in best]
         alike = (it for it in graph["failures"] if self.embedder.cosine(goal, it["goal"]) >= self.alike_at)
         failures = heapq.nlargest(self.failures, alike, lambda it: self.embedder.cosine(goal, it["goal"]))
-        request = plan_request(goal, self._nearest(graph, goal), edges, failures)
-        return "\n".join(listed(await turn.policy.ask(turn.history.prompts, request)))
+        return plan_request(goal, self._nearest(graph, goal), edges, failures)
 
     async def learn(self, memory: Graph | None, episodes: Sequence[Episode], language: Language, ask: Ask) -> Graph:
         graph = copy.deepcopy(memory or _EMPTY)
@@ -100,28 +102,35 @@ class ProPlay:
             actions = [step.action.text for step in episode.steps if not language.refuses(step.observation.text)]
             if reward <= 0:
                 graph["failures"] = [*graph["failures"], {"goal": goal, "actions": actions[-6:]}][-_MOST_FAILURES:]
-                continue
-            path = self._place(graph, listed(await ask(procedure_request(goal, self._nearest(graph, goal), actions))))
-            for start, end in itertools.pairwise(node for node, _ in itertools.groupby(path)):
-                edge = next((it for it in graph["edges"] if (it["from"], it["to"]) == (start, end)), None)
-                if edge is None:
-                    graph["edges"].append(edge := {"from": start, "to": end, "uses": 0, "vector": 0.0})
-                edge["uses"] += 1
-                edge["vector"] = np.round(np.add(edge["vector"], reward * self.embedder(goal), dtype=float), 4).tolist()
+            else:
+                path = listed(await ask(procedure_request(goal, self._nearest(graph, goal), actions)))
+                self._add(graph, path, reward * self.embedder(goal))
+        for edge in graph["edges"]:
+            edge["vector"] = np.round(edge["vector"], 4).tolist()
         return graph
 
+    def _add(self, graph: Graph, path: Sequence[str], vector: Vector) -> None:
+        for start, end in itertools.pairwise(node for node, _ in itertools.groupby(self._place(graph, path))):
+            edge = next((it for it in graph["edges"] if (it["from"], it["to"]) == (start, end)), None)
+            if edge is None:
+                graph["edges"].append(edge := {"from": start, "to": end, "uses": 0, "vector": 0.0})
+            edge["uses"] += 1
+            edge["vector"] = np.add(edge["vector"], vector, dtype=float)
+
     def lessons(self, shown: Shown, others: Sequence[Shown], rng: random.Random) -> Iterator[tuple[int, Lesson]]:
-        """A task's procedures are the verbs of its milestones."""
-        if not (own := _verbs(shown)):
+        """A task's procedures are the verbs of its milestones. Some plans shown are another's, as a plan is a guess."""
+        if not (plan := "\n".join(_verbs(shown))):
             return
-        met, plan = rng.sample(others, rng.randint(0, min(8, len(others)))), "\n".join(own)
-        known = list(dict.fromkeys(verb for other in met for verb in _verbs(other)))
-        pairs = dict.fromkeys(pair for other in met for pair in itertools.pairwise(_verbs(other)))
-        edges = [(start, end, rng.random()) for start, end in pairs][: self.edges]
-        failed = shown.likest(others, rng.randint(0, self.failures))
-        failures = [{"goal": it.goal, "actions": [move.action for move in it.moves[:6]]} for it in failed]
-        yield 0, Lesson("ask", procedure_request(shown.goal, known, [move.action for move in shown.moves]), plan)
-        yield 0, Lesson("ask", plan_request(shown.goal, known, edges, failures), plan)
+        graph, met = copy.deepcopy(_EMPTY), rng.sample(others, min(len(others), rng.choice((2, 24, 24))))
+        for other in met:
+            self._add(graph, _verbs(other), self.embedder(other.goal))
+        for other in shown.likest(others, rng.randint(0, self.failures)):
+            graph["failures"].append({"goal": other.goal, "actions": [move.action for move in other.moves[:6]]})
+        actions = [move.action for move in shown.moves if not move.refused]
+        yield 0, Lesson("ask", procedure_request(shown.goal, self._nearest(graph, shown.goal), actions), plan)
+        yield 0, Lesson("ask", self._plan_request(graph, shown.goal), plan)
+        if met and rng.random() < _WRONG_PLANS:
+            plan = "\n".join(_verbs(met[0])) or plan
         yield from ((index, Lesson("draft", plan_note(plan))) for index in range(len(shown.moves)))
 
     def _nearest(self, graph: Graph, goal: str) -> list[str]:
@@ -142,4 +151,4 @@ class ProPlay:
 
 
 def _verbs(shown: Shown) -> list[str]:
-    return list(dict.fromkeys(move.action.split()[0] for move in shown.milestones.values()))
+    return list(dict.fromkeys(verb_of(move.action) for move in shown.milestones.values()))

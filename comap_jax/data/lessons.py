@@ -10,6 +10,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple, Protocol, runtime_checkable
 
+from comap_jax.data.actions import verb_of
 from comap_jax.data.episode import ABSENT, Step
 from comap_jax.data.prompts import History
 from comap_jax.data.rows import Example
@@ -66,6 +67,7 @@ class Move(NamedTuple):
     expert: str
     action: str
     reply: str
+    refused: bool = False
 
     @property
     def reason(self) -> str:
@@ -81,11 +83,17 @@ class Shown(NamedTuple):
 
     @property
     def milestones(self) -> dict[int, Move]:
-        """The expert's steps that name something in the goal, by their index. Getting about, which is taken to be
-        what the expert does first, does not count."""
-        named, walking = set(re.findall(r"[^\W\d]{3,}", self.goal)), self.moves[0].expert.split()[:1]
-        followed = ((at, move, move.action.split()) for at, move in enumerate(self.moves) if move.action == move.expert)
-        return {at: move for at, move, words in followed if words[:1] != walking and named.intersection(words[1:])}
+        """The accepted steps that name something in the goal, by their index. Getting about does not count: that is
+        the verb that the expert starts with, if it has several uses for it. Nor does a slip with one of its verbs."""
+        named, wanted = set(re.findall(r"[^\W\d]{3,}", self.goal)), dict.fromkeys(move.expert for move in self.moves)
+        verbs = [verb_of(action) for action in wanted]
+        walking = verbs[0] if verbs.count(verbs[0]) > 1 else None
+        return {
+            at: move
+            for at, move in enumerate(self.moves)
+            if not move.refused and verb_of(move.action) != walking and named.intersection(move.action.split()[1:])
+            if move.action == move.expert or verb_of(move.action) not in verbs
+        }
 
     def likest(self, others: Sequence["Shown"], count: int) -> list["Shown"]:
         """Those whose goals share most words with this one's."""

@@ -28,6 +28,7 @@ _NAMES = (
     "textarena",
     "textworld_express",
     "webshop",
+    "workshop",
 )
 
 

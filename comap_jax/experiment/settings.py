@@ -154,6 +154,8 @@ class Warmup:
     near_misses: int = 0
     #: The share of demonstrations that also teach what the method asks for: thoughts, plans, scores or memories.
     lessons: float = 0.0
+    #: Where the warm-up's tasks come from, if not from `Env.train_split`. The rounds then meet a new environment.
+    split: str | None = None
 
     def __post_init__(self) -> None:
         at_least(self, near_misses=0, lessons=0)
@@ -277,11 +279,17 @@ class Experiment:
             raise UserError("An endpoint's thought cannot be closed. Raise Prompting.draft_tokens, not thought_tokens.")
         if self.model.are_two and self.warmup.share_weights:
             raise UserError("Two different models cannot warm up as one. Set Warmup.share_weights = False.")
+        if self.warmup.split in ("dev", self.env.test_split, *self.env.other_test_splits):
+            raise UserError(f"Warmup.split = {self.warmup.split!r} would train on tasks that the run is scored on.")
         _ = self.warmup_objective, self.round_objective, self.objective_of(1)  # Each checks its terms.
 
     @property
     def sees_the_future(self) -> bool:
         return sees_the_future(self.agent) or sees_the_future(self.world_model)
+
+    @property
+    def warmup_split(self) -> str:
+        return self.warmup.split or self.env.train_split
 
     @property
     def remembers(self) -> bool:

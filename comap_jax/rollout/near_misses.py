@@ -4,6 +4,8 @@ import collections
 import random
 from collections.abc import Sequence
 
+from comap_jax.data.actions import verb_of
+
 
 class NearMisses:
     """`plan` is the expert's actions in this game. It supplies those whose time has not yet come."""
@@ -20,7 +22,7 @@ class NearMisses:
         rng, now = self._rng, collections.defaultdict(list)
         self._meet(legal)
         for action in legal:
-            now[_verb(action)].append(action)
+            now[verb_of(action)].append(action)
         possible, drawn = [verb for verb in self._verbs if verb in now], []
         for _ in range(count if self._verbs else 0):
             if possible and rng.random() < 0.65:
@@ -32,17 +34,13 @@ class NearMisses:
 
     def _meet(self, actions: Sequence[str]) -> None:
         for action in actions:
-            self._known[_verb(action)][action] = None
+            self._known[verb_of(action)][action] = None
 
     def _misworded(self, action: str) -> str:
         """With one word changed to what another command with its verb has in that place."""
-        words, others = action.split(), [other.split() for other in self._known[_verb(action)]]
+        words, others = action.split(), [other.split() for other in self._known[verb_of(action)]]
         changes = {(at, other[at]) for other in others for at in range(min(len(words), len(other)))}
         if not (changes := changes - set(enumerate(words))):
             return action
         at, word = self._rng.choice(sorted(changes))
         return " ".join([*words[:at], word, *words[at + 1 :]])
-
-
-def _verb(action: str) -> str:
-    return action.partition(" ")[0].partition("[")[0]

@@ -67,7 +67,7 @@ class _Shards:
     def __init__(self, run: OpenRun, stage: Stage) -> None:
         experiment, context, demonstrations = run.experiment, run.context, run.demonstrations
         self._stage, self._context, self._experiment = stage, context, experiment
-        self._seed, self._tasks = run.seed(stage), context.training_tasks()
+        self._seed, self._tasks = run.seed(stage), context.training_tasks(warming_up=not stage.round)
         self._actor = actor = run.actor(run.before(stage))
         self._is_a_round = bool(stage.round) and not stage.imitates
         self._job = demonstrations.job(actor.prompts) if stage.imitates else _learner(stage, context, actor).play

@@ -51,9 +51,11 @@ class RolloutContext(contextlib.AbstractContextManager["RolloutContext"]):
             return self._train_and_dev[split == DEV]
         return spread(self._listed(split))
 
-    def training_tasks(self) -> Sequence[str]:
+    def training_tasks(self, warming_up: bool = False) -> Sequence[str]:
         """Each as often as it is to be drawn."""
-        return self.env.weighted(self.tasks(self.experiment.env.train_split))
+        return self.env.weighted(
+            self.tasks(self.experiment.warmup_split if warming_up else self.experiment.env.train_split)
+        )
 
     def _listed(self, split: str) -> list[str]:
         tasks, name = self.env.tasks(split), self.experiment.env.name
@@ -73,6 +75,7 @@ class RolloutContext(contextlib.AbstractContextManager["RolloutContext"]):
         """A digest of the ids of the tasks that a run uses, and of the game's instructions, and its release."""
         settings = self.experiment.env
         splits = (settings.train_split, DEV, settings.test_split, *settings.other_test_splits)
+        splits += tuple(filter(None, [self.experiment.warmup.split]))
         described = repr([*map(self.tasks, splits), self.env.language.instructions])
         return f"{hashlib.sha256(described.encode()).hexdigest()[:16]} {self.env.revision}".strip()
 

@@ -1,5 +1,6 @@
 """Where the warm-up's demonstrations come from: a file, else the expert, else play without one."""
 
+import collections
 import dataclasses
 import functools
 import random
@@ -25,7 +26,7 @@ from comap_jax.rollout.scheduler import Slot
 from comap_jax.run.context import RolloutContext
 from comap_jax.world_models.beliefs import Beliefs, as_target
 
-_TOKENIZER_EPISODES, _OTHERS = 1024, 64
+_TOKENIZER_EPISODES, _OTHERS, _NEIGHBOURS = 1024, 64, 24
 
 
 class Demonstrations:
@@ -34,6 +35,8 @@ class Demonstrations:
         self._file = context.experiment.warmup.demonstrations_from
         #: Those that a tokenizer was learnt from, by task and seed, so that none is played twice.
         self._kept: dict[tuple[str, str], moves.Demonstration] = {}
+        #: By task, those that have stood in for a memory.
+        self._remembered: dict[str, Shown] = {}
 
     @property
     def by_the_model(self) -> bool:
@@ -50,8 +53,8 @@ class Demonstrations:
             indices = list(map(str, range(len(self.imported))))
             return random.Random(seed or "").sample(indices, min(count, len(indices)))
         if seed is None:
-            return self._context.tasks(self._experiment.env.train_split)[:count]
-        return draw_tasks(self._context.training_tasks(), count, seed)
+            return self._context.tasks(self._experiment.warmup_split)[:count]
+        return draw_tasks(self._context.training_tasks(warming_up=True), count, seed)
 
     async def text(self, slot: Slot, task: str, seed: str, slips: bool = True) -> moves.Demonstration:
         """One that no model of ours plays."""
@@ -76,7 +79,9 @@ class Demonstrations:
         prompting, language = self._experiment.prompting, self._context.env.language
         texts = [text.replace("{instructions}", language.instructions) for text in prompting.phrases().values()]
         texts += (text for demonstration in played for text in _texts(demonstration, language, prompting))
-        taught = [self._lessons(one, seed) for (_, seed), one in self._kept.items()]
+        taught = [
+            self._lessons(one, seed, self._others) for (_, seed), one in self._kept.items() if self._teaches(seed)
+        ]
         # A line at a time, or each question would count as a text that is seen once.
         asked = (
             text
@@ -102,22 +107,42 @@ class Demonstrations:
             episode = transcribe(shown := await self.text(slot, task, seed), prompts, actor.language)
             rng, share = random.Random(f"{seed}/rehearsal"), self._experiment.warmup.rehearsal
             steps = [_rehearsed(step) if rng.random() < share else step for step in episode.steps]
-            for index, lesson in self._lessons(shown, seed):
-                steps[index] = steps[index].with_extra(LESSONS, [*steps[index].extra(LESSONS, ()), lesson])
+            if self._teaches(seed):
+                for index, lesson in self._lessons(shown, seed, await self._neighbours(slot, task) or self._others):
+                    steps[index] = steps[index].with_extra(LESSONS, [*steps[index].extra(LESSONS, ()), lesson])
             return dataclasses.replace(episode, steps=tuple(steps), group=group)
 
         return demonstrate
 
-    def _lessons(self, demonstration: moves.Demonstration, seed: str) -> list[tuple[int, Lesson]]:
-        rng, teachers = random.Random(f"{seed}/lessons"), self._experiment.teachers
-        if not teachers or rng.random() >= self._experiment.warmup.lessons:
+    def _teaches(self, seed: str) -> bool:
+        return (
+            bool(self._experiment.teachers)
+            and random.Random(f"{seed}/lessons").random() < self._experiment.warmup.lessons
+        )
+
+    def _lessons(self, demonstration: moves.Demonstration, seed: str, others: list[Shown]) -> list[tuple[int, Lesson]]:
+        shown, rng = _shown(demonstration, self._context.env.language), random.Random(f"{seed}/lesson")
+        return [pair for part in self._experiment.teachers if shown.moves for pair in part.lessons(shown, others, rng)]
+
+    async def _neighbours(self, slot: Slot, task: str) -> list[Shown]:
+        """Demonstrations of other tasks in its scene. They tell as much of this one as a memory of the scene would."""
+        if self._file or not self._experiment.remembers:
             return []
-        shown = _shown(demonstration, self._context.env.language)
-        return [pair for part in teachers if shown.moves for pair in part.lessons(shown, self._others, rng)]
+        near = [other for other in self._scenes[self._context.env.scene(task)][: _NEIGHBOURS + 1] if other != task]
+        for other in (other for other in near if other not in self._remembered):
+            self._remembered[other] = _shown(await self.text(slot, other, f"other/{other}"), self._context.env.language)
+        return [self._remembered[other] for other in near if self._remembered[other].moves]
+
+    @functools.cached_property
+    def _scenes(self) -> dict[str, list[str]]:
+        scenes = collections.defaultdict(list)
+        for task in self._context.tasks(self._experiment.warmup_split):
+            scenes[self._context.env.scene(task)].append(task)
+        return scenes
 
     @functools.cached_property
     def _others(self) -> list[Shown]:
-        """A few demonstrations that stand in for what a method will come to remember."""
+        """A few demonstrations that stand in for a memory, where a task has a scene to itself."""
         if not self._experiment.teachers or self.by_the_model:
             return []
         jobs = [functools.partial(self.text, task=task, seed=f"other/{task}") for task in self.tasks(_OTHERS)]
@@ -131,7 +156,8 @@ def _shown(demonstration: moves.Demonstration, language: Language) -> Shown:
     for expert, action, reply, _ in demonstration.turns:
         if expert is None or reply is None:
             break
-        steps.append(Move(steps[-1].reply if steps else opening, next(thoughts, ""), expert, action, reply))
+        before = steps[-1].reply if steps else opening
+        steps.append(Move(before, next(thoughts, ""), expert, action, reply, language.refuses(reply)))
     return Shown(language.goal(opening), steps)
 
 

@@ -56,7 +56,10 @@ class Mix(Environment):
         """A part with too few tasks for its weight repeats them."""
         by_label = collections.defaultdict(list)
         for task in tasks:
-            by_label[task.partition("/")[0]].append(task)
+            label, _, own = task.partition("/")
+            by_label[label].append(own)
+        for label, listed in by_label.items():
+            listed[:] = [f"{label}/{task}" for task in self._parts[label].env.weighted(listed)]
         weights = {label: self._parts[label].weight for label in by_label if self._parts[label].weight}
         scale = max(len(by_label[label]) / weight for label, weight in weights.items())
         scale = min(scale, _MOST_LISTED / sum(weights.values()))

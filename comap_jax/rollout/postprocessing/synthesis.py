@@ -22,7 +22,7 @@ class Synthesis:
     pass_mark: float = 0.8
 
     def __post_init__(self) -> None:
-        at_least(self, attempts=1, steps=1)
+        at_least(self, attempts=0, steps=1)
 
     async def process(self, setting: Setting, episode: Episode) -> list[Episode]:
         if episode.success:

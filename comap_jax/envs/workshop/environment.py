@@ -1,0 +1,101 @@
+"""Each article needs two of eight treatments. A workshop has its own recipes, and only trying tells which."""
+
+import dataclasses
+import random
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from comap_jax.envs.protocol import NOTHING_HAPPENS, Environment, Immutable, Language, Observation
+from comap_jax.errors import UserError
+
+TREATMENTS = {
+    "sand": "sanded",
+    "paint": "painted",
+    "glue": "glued",
+    "drill": "drilled",
+    "oil": "oiled",
+    "carve": "carved",
+    "steam": "steamed",
+    "weigh": "weighed",
+}
+ARTICLES = (
+    *("lamp", "stool", "flute", "kite", "clock", "ladder", "barrel", "mask"),
+    *("sledge", "comb", "drum", "cradle", "oar", "wheel", "puppet", "tray"),
+)
+#: "train" and "test" are set in one workshop, and "elsewhere" in many others.
+_SIZES = {"train": 2048, "test": 256, "elsewhere": 8192}
+_TASKS_A_WORKSHOP = 32
+
+
+def build(workshop: int = 0) -> Environment:
+    if type(workshop) is not int:
+        raise UserError(f"workshop must be a whole number, which draws its recipes, not {workshop!r}.")
+    return Workshop(workshop)
+
+
+@dataclasses.dataclass(frozen=True)
+class WorkshopLanguage(Language):
+    instructions = (
+        "You finish an article in a workshop. It needs two of the treatments listed, in either order, and the others "
+        "do nothing. A command is a treatment and the article, such as: sand lamp."
+    )
+
+
+class _Moment(NamedTuple):
+    article: str
+    recipe: tuple[str, ...]
+    applied: frozenset[str] = frozenset()
+
+
+class Workshop(Immutable[_Moment]):
+    language = WorkshopLanguage()
+    step_limit = 4
+
+    def __init__(self, number: int) -> None:
+        self._number = number
+
+    def tasks(self, split: str) -> Sequence[str]:
+        if split not in _SIZES:
+            raise UserError(f"workshop has no split {split!r}. Choose from: {', '.join(_SIZES)}.")
+        return [f"{split}/{index}" for index in range(_SIZES[split])]
+
+    def scene(self, task: str) -> str:
+        split, index = _parsed(task)
+        return f"elsewhere/{index // _TASKS_A_WORKSHOP}" if split == "elsewhere" else f"here/{self._number}"
+
+    def reset(self, task: str) -> Observation:
+        self._moment = None  # A reset that fails must not leave the previous game running.
+        article = ARTICLES[_parsed(task)[1] % len(ARTICLES)]
+        self._moment = _Moment(article, tuple(_shuffled(f"{self.scene(task)}/{article}")[:2]))
+        return self._seen(f"Treatments: {' '.join(_shuffled(task))}.\nTask: finish {article}.")
+
+    def step(self, action: str) -> Observation:
+        article, recipe, applied = self._now
+        treatment, _, named = self.language.canonical(action).partition(" ")
+        if named != article or treatment not in recipe or applied.issuperset(recipe):
+            return self._seen(NOTHING_HAPPENS)
+        self._moment = _Moment(article, recipe, applied | {treatment})
+        seen = self._seen(f"The {article} is {TREATMENTS[treatment]}.")
+        return dataclasses.replace(seen, reward=float(seen.success))
+
+    def expert(self) -> str:
+        """It knows its workshop's recipes, which the player does not."""
+        article, recipe, applied = self._now
+        return f"{min(recipe, key=applied.__contains__)} {article}"
+
+    def _seen(self, text: str) -> Observation:
+        """Every treatment is listed as admissible, or the list would give the recipe away."""
+        article, recipe, applied = self._now
+        finished = applied.issuperset(recipe)
+        return Observation(text, tuple(f"{it} {article}" for it in TREATMENTS), done=finished, success=finished)
+
+
+def _parsed(task: str) -> tuple[str, int]:
+    if not (match := re.fullmatch(r"(\w+)/(0|[1-9][0-9]*)", task)) or int(match[2]) >= _SIZES.get(match[1], 0):
+        raise UserError(f"workshop has no task {task!r}. Its ids are like 'train/0' and 'test/0'.")
+    return match[1], int(match[2])
+
+
+def _shuffled(seed: str) -> list[str]:
+    return random.Random(seed).sample(list(TREATMENTS), len(TREATMENTS))
