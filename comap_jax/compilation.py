@@ -17,6 +17,10 @@ def jit(function: Callable[..., Any], platform: str, **settings: Any) -> Any:
     return jax.jit(function, compiler_options=_cpu_options() if platform == "cpu" else None, **settings)
 
 
+def cache_folder() -> pathlib.Path:
+    return pathlib.Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "comap_jax").expanduser()
+
+
 def use_persistent_cache() -> None:
     """Keeps compiled programs on disk, where that is safe. It starts JAX's backend.
 
@@ -27,8 +31,7 @@ def use_persistent_cache() -> None:
         jax.config.update("jax_enable_compilation_cache", False)
         return compilation_cache.reset_cache()  # JAX remembers whether it was on.
     if jax.config.values["jax_compilation_cache_dir"] is None:
-        cache = pathlib.Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "comap_jax").expanduser()
-        jax.config.update("jax_compilation_cache_dir", str(cache))
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder()))
     if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import heapq
-import itertools
 import random
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
@@ -94,7 +93,7 @@ class EvoAgent:
             goal, steps = language.goal(episode.opening.text), episode.steps
             said = ((step.action.text, step.observation.text) for step in steps)
             moves = [Move("", "", action, action, reply, language.refuses(reply)) for action, reply in said]
-            ends = {list(run)[-1] for _, run in itertools.groupby(range(len(steps)), lambda at: steps[at].note.text)}
+            ends = {at for at, step in enumerate(steps) if step is steps[-1] or step.note != steps[at + 1].note}
             kept = (moves[at] for at in sorted({*ends, *Shown(goal, moves).milestones}) if not moves[at].refused)
             successes[goal] = {"goal": goal, "subtasks": list(dict.fromkeys(move.reply for move in kept))}
         return list(successes.values())[-_MOST_SUCCESSES:]

@@ -12,12 +12,13 @@ import numpy as np
 
 from comap_jax.agents.agent import Turn
 from comap_jax.agents.search import as_note
-from comap_jax.data.actions import command, listed, verb_of
+from comap_jax.data.actions import command, listed
 from comap_jax.data.episode import Episode, Step
 from comap_jax.data.lessons import Lesson, Shown
 from comap_jax.envs.protocol import Language
 from comap_jax.errors import at_least
 from comap_jax.models.embedding import Embedder, Vector
+from comap_jax.text import verb_of
 from comap_jax.world_models.protocol import Ask
 
 #: `procedures` are texts, `edges` have `from`, `to`, `uses` and `vector`, and `failures` have `goal` and `actions`.

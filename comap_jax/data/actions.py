@@ -61,7 +61,3 @@ def listed(text: str, most: int = 12) -> list[str]:
     """The items of a list that a model wrote, without their bullets or numbers."""
     items = (re.sub(r"^\s*(?:[-*•]|\d+[.)])\s*", "", line).strip() for line in _THINKING.sub("", text).splitlines())
     return [item for item in items if item][:most]
-
-
-def verb_of(action: str) -> str:
-    return action.partition(" ")[0].partition("[")[0]

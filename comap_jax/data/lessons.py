@@ -10,10 +10,10 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple, Protocol, runtime_checkable
 
-from comap_jax.data.actions import verb_of
 from comap_jax.data.episode import ABSENT, Step
 from comap_jax.data.prompts import History
 from comap_jax.data.rows import Example
+from comap_jax.text import verb_of
 
 #: The extra of a step that holds its lessons.
 LESSONS = "lessons"

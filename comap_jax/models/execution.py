@@ -27,5 +27,10 @@ class Execution:
     def platform(self) -> str:
         return self.mesh.devices.flat[0].platform if self.mesh else jax.default_backend()
 
+    @property
+    def native(self) -> bool:
+        """Whether products and the cache go through `kernels.cpu` too. XLA cannot share those out among devices."""
+        return self.attention == "cpu" and (self.mesh is None or self.mesh.size == 1)
+
     def constrain(self, array: jax.Array, name: str) -> jax.Array:
         return sharding.constrain(array, name, self.mesh)

@@ -19,13 +19,18 @@ from comap_jax.models.attention import Attention, TreeAttention
 from comap_jax.models.config import Architecture, Lora
 from comap_jax.models.execution import REMATERIALISATION, Execution
 from comap_jax.models.experts import Experts
+from comap_jax.models.kernels import cpu
 
 Variables = dict[str, Any]
 Hidden = Float[Array, "*batch width"]
 
 
-def _linear(x: Float[Array, "*batch inputs"], weight: Float[Array, "outputs inputs"], dtype: DTypeLike) -> Array:
+def _linear(
+    x: Float[Array, "*batch inputs"], weight: Float[Array, "outputs inputs"], dtype: DTypeLike, native: bool
+) -> Array:
     rows, weight = x.reshape(-1, x.shape[-1]), weight.astype(x.dtype)
+    if native:
+        return cpu.linear(rows, weight).reshape(*x.shape[:-1], -1)
 
     def plainly() -> Array:
         return jnp.matmul(rows, weight.T, preferred_element_type=dtype)
@@ -57,6 +62,7 @@ class Projection(nn.Module):
     lora: Lora | None
     bias: bool = False
     initial_variance: float = 1.0
+    native: bool = False
 
     @nn.compact
     def __call__(
@@ -64,7 +70,7 @@ class Projection(nn.Module):
     ) -> Float[Array, "batch length features"]:
         initial_kernel = nn.initializers.variance_scaling(self.initial_variance, "fan_in", "normal", -1, -2)
         kernel = self.param("kernel", initial_kernel, (self.features, x.shape[-1]))
-        y = _linear(x, kernel, x.dtype)
+        y = _linear(x, kernel, x.dtype, self.native)
         if self.bias:
             y += self.param("bias", nn.initializers.zeros, (self.features,)).astype(x.dtype)
         if self.lora is None:
@@ -113,11 +119,14 @@ class Layer(nn.Module):
             return nn.RMSNorm(shape.norm_epsilon, dtype=x.dtype, name=name)(y)
 
         def project(name: str, y: Array, features: int, bias: bool = False) -> Array:
-            return constrain(Projection(features, self.lora, bias, name=name)(y, attention.ranks), "features")
+            projection = Projection(features, self.lora, bias, native=self.execution.native, name=name)
+            return constrain(projection(y, attention.ranks), "features")
 
         def write_back(name: str, y: Array) -> Array:
             # Small at first, so that a token stays legible to later layers. From scratch, that speeds learning.
-            projection = Projection(shape.width, self.lora, initial_variance=0.1, name=name)
+            projection = Projection(
+                shape.width, self.lora, initial_variance=0.1, native=self.execution.native, name=name
+            )
             return constrain(projection(y, attention.ranks), "rows")
 
         def heads(name: str, y: Array, count: int) -> Array:
@@ -226,9 +235,9 @@ def unembedding(variables: Variables) -> Float[Array, "vocabulary width"]:
 
 
 def token_logits(
-    hidden: Hidden, table: Float[Array, "vocabulary width"], token_count: int | None
+    hidden: Hidden, table: Float[Array, "vocabulary width"], token_count: int | None, native: bool = False
 ) -> Float[Array, "*batch vocabulary"]:
-    logits = _linear(hidden, table, jnp.float32)
+    logits = _linear(hidden, table, jnp.float32, native)
     if token_count is None or token_count >= len(table):
         return logits
     return jnp.where(jnp.arange(len(table)) < token_count, logits, -1e30)

@@ -138,9 +138,9 @@ def summed_losses(
             teacher |= _table(model, teachers[term.name])
         chunks, fixed = -(-count // CHUNK), jax.lax.stop_gradient(frozen | student)
         with jax.named_scope(f"chunks.{term.name}"):
-            targets = term.prepared(targets, functools.partial(_log_probs, model.token_count, fixed, targets, chunks))
+            targets = term.prepared(targets, functools.partial(_log_probs, model, fixed, targets, chunks))
         constants = (jax.lax.stop_gradient(teacher), frozen, targets)
-        loss = functools.partial(_chunk_loss, term, model.token_count)
+        loss = functools.partial(_chunk_loss, term, model)
         with jax.named_scope(f"chunks.{term.name}"):
             losses[term.name] = sum_over_chunks(loss, student, constants, chunks)
     return losses
@@ -162,27 +162,27 @@ def _chunk(targets: Targets, index: Array) -> Targets:
     return jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, index * CHUNK, CHUNK, 1), targets)
 
 
-def _outputs(reader: Any, sources: Any, token_count: int | None) -> tuple[Array, Array]:
+def _outputs(reader: Any, sources: Any, model: qwen3.Qwen3) -> tuple[Array, Array]:
     hidden = jnp.take_along_axis(reader["hidden"], sources[..., None], axis=1, mode="clip")
-    return hidden, qwen3.token_logits(hidden, reader["table"], token_count)
+    return hidden, qwen3.token_logits(hidden, reader["table"], model.token_count, model.execution.native)
 
 
-def _log_probs(token_count: int | None, reader: Any, targets: Targets, chunks: Array) -> Array:
+def _log_probs(model: qwen3.Qwen3, reader: Any, targets: Targets, chunks: Array) -> Array:
     """At the temperature that they were sampled at."""
 
     def write(index: Array, found: Array) -> Array:
         own = _chunk(targets, index)
-        logits = _outputs(reader, own.source, token_count)[1] / own.temperature[..., None]
+        logits = _outputs(reader, own.source, model)[1] / own.temperature[..., None]
         return jax.lax.dynamic_update_slice_in_dim(found, -cross_entropy(logits, own.token), index * CHUNK, 1)
 
     return jax.lax.fori_loop(0, chunks, write, jnp.zeros(targets.token.shape))
 
 
-def _chunk_loss(term: Term, token_count: int | None, student: Any, constants: Any, index: Array) -> Sums:
+def _chunk_loss(term: Term, model: qwen3.Qwen3, student: Any, constants: Any, index: Array) -> Sums:
     teacher, frozen, all_targets = constants
     targets = _chunk(all_targets, index)
-    hidden, logits = _outputs(frozen | student, targets.source, token_count)
-    taught = _outputs(frozen | teacher, targets.teacher_source, token_count)[1]
+    hidden, logits = _outputs(frozen | student, targets.source, model)
+    taught = _outputs(frozen | teacher, targets.teacher_source, model)[1]
     scores = Scores(targets, logits, taught, qwen3.revise_logit(hidden, student["head"]))
     if getattr(losses := term.loss(scores), "shape", None) != targets.weight.shape:
         raise UserError(f"{type(term).__name__}.loss must return one loss for each target, shaped as its tokens are.")

@@ -4,7 +4,7 @@ import collections
 import random
 from collections.abc import Sequence
 
-from comap_jax.data.actions import verb_of
+from comap_jax.text import verb_of
 
 
 class NearMisses:

@@ -10,7 +10,7 @@ from flax import struct
 from jaxtyping import Array, Float, Int
 
 from comap_jax.models.execution import Execution
-from comap_jax.models.kernels import HIDDEN, Keys, Queries
+from comap_jax.models.kernels import HIDDEN, Keys, Queries, cpu
 from comap_jax.models.kernels.blocks import fold, product
 from comap_jax.models.qwen3 import Qwen3
 
@@ -119,6 +119,9 @@ class CachedAttention:
     def __call__(
         self, queries: Queries, keys: Keys, values: Keys, cache: Cache, layer: Array, execution: Execution
     ) -> tuple[Queries, Cache]:
+        if execution.native:
+            output, stored = cpu.paged_attention(queries, keys, values, cache, layer, self.pages, self.positions)
+            return output, ByHead(*stored)
         size, group = cache.page_size, math.gcd(len(self.pages), _GROUP)
         own = jnp.take_along_axis(self.pages, self.positions // size, axis=1, mode="clip")
         places = (layer, jnp.where(self.positions < 0, cache.keys.shape[1], own), self.positions % size)

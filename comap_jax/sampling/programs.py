@@ -86,7 +86,7 @@ def _write(
     """
     hidden, cache = _forward(model, adapters, variables, cache, lanes)
     (count, width), whole, real = hidden.shape[:2], jnp.asarray(lanes.whole), jnp.asarray(lanes.real)
-    logits = qwen3.token_logits(hidden, qwen3.unembedding(variables), model.token_count)
+    logits = qwen3.token_logits(hidden, qwen3.unembedding(variables), model.token_count, model.execution.native)
     forced, uniform = whole[:, TOKENS + width :], real[:, UNIFORMS:]
     chosen = [
         x[:, None] for x in choose(logits[:, 0], real[:, TEMPERATURE], real[:, TOP_P], uniform[:, 0], forced[:, 0])

@@ -1,0 +1,96 @@
+"""Kernels in C++ for a CPU, in float32. XLA's loops and copies there cost several times their arithmetic."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
+
+from comap_jax.models.config import Architecture
+from comap_jax.models.kernels import Ends, Keys, Queries
+from comap_jax.models.kernels.cpu import library
+
+#: The tree's gradient is cut into at least this many tasks. It is fixed, so that the count of cores changes no sum.
+_FEWEST_TASKS = 4
+
+
+def fault(shape: Architecture, dtype: DTypeLike) -> str:
+    """Why they cannot serve this model here, if they cannot."""
+    if jnp.dtype(dtype) != jnp.float32 or shape.head_dim % 8:
+        return "they need float32, and heads whose width is a multiple of 8"
+    return library.fault()
+
+
+@jax.custom_vjp
+def linear(rows: Float[Array, "rows inputs"], weight: Float[Array, "outputs inputs"]) -> Float[Array, "rows outputs"]:
+    return _product(rows, weight, transpose_right=True)
+
+
+linear.defvjp(
+    lambda rows, weight: (linear(rows, weight), (rows, weight)),
+    lambda saved, d_output: (_product(d_output, saved[1]), _product(d_output, saved[0], transpose_left=True)),
+)
+
+
+def _product(left: Array, right: Array, transpose_left: bool = False, transpose_right: bool = False) -> Array:
+    result = _floats(left.shape[transpose_left], right.shape[not transpose_right])
+    return library.call("product", result, left, right, transpose_left=transpose_left, transpose_right=transpose_right)
+
+
+def tree_attention(queries: Queries, keys: Keys, values: Keys, ends: Ends) -> Queries:
+    length = ends.shape[1]
+    output = _tree(_by_token(queries, length), keys.swapaxes(1, 2), values.swapaxes(1, 2), ends.astype(jnp.int32))
+    return output.swapaxes(1, 2).reshape(queries.shape)
+
+
+def paged_attention(
+    queries: Queries,
+    keys: Keys,
+    values: Keys,
+    cache: tuple[Array, Array],
+    layer: Array,
+    pages: Int[Array, "lanes most_pages"],
+    positions: Int[Array, "lanes length"],
+) -> tuple[Queries, tuple[Array, Array]]:
+    """Writes the keys and values into the cache, and attends to it."""
+    call, where = library.call, [jnp.asarray(x, jnp.int32) for x in (layer, pages, positions)]
+    new, by_token = (keys.swapaxes(1, 2), values.swapaxes(1, 2)), _by_token(queries, positions.shape[1])
+    cache = call("paged_write", _like(*cache), *cache, *where, *new, aliases={0: 0, 1: 1})
+    output = call("paged_attend", _floats(*by_token.shape), *cache, *where, by_token)
+    return output.swapaxes(1, 2).reshape(queries.shape), cache
+
+
+def _by_token(queries: Queries, length: int) -> Float[Array, "batch length kv_heads group head_dim"]:
+    """This undoes the layer's own transposition, so XLA makes neither."""
+    return queries.reshape(*queries.shape[:2], length, -1, queries.shape[-1]).swapaxes(1, 2)
+
+
+@jax.custom_vjp
+def _tree(queries: Array, keys: Array, values: Array, ends: Array) -> Array:
+    return _forward(queries, keys, values, ends)[0]
+
+
+def _forward(*inputs: Array) -> tuple[Array, tuple[Array, ...]]:
+    shape = inputs[0].shape
+    output, log_totals = library.call("tree_forward", (_floats(*shape), _floats(*shape[:-1])), *inputs)
+    return output, (*inputs, output, log_totals)
+
+
+def _backward(saved: tuple[Array, ...], d_output: Array) -> tuple[Array | None, ...]:
+    queries, keys = saved[:2]
+    in_parts = _floats(-(-_FEWEST_TASKS // (keys.shape[0] * keys.shape[2])), *keys.shape)
+    d_queries, *d_memory = library.call("tree_backward", (*_like(queries), in_parts, in_parts), *saved, d_output)
+    return d_queries, *(functools.reduce(jnp.add, parts) for parts in d_memory), None
+
+
+_tree.defvjp(_forward, _backward)
+
+
+def _floats(*shape: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, jnp.float32)
+
+
+def _like(*arrays: Array) -> tuple[Any, ...]:
+    return tuple(_floats(*array.shape) for array in arrays)

@@ -1,0 +1,107 @@
+// What the kernels are built from: vectors, a product of small matrices, and a loop over XLA's threads.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <thread>
+#include <vector>
+
+#include "xla/ffi/api/ffi.h"
+
+namespace ffi = xla::ffi;
+using Index = int64_t;
+using Floats = ffi::Buffer<ffi::F32>;
+using Integers = ffi::Buffer<ffi::S32>;
+using Result = ffi::ResultBuffer<ffi::F32>;
+
+constexpr int kWide = 8;
+constexpr float kHidden = -1e30f;
+typedef float Vector __attribute__((vector_size(4 * kWide), aligned(4), may_alias));
+typedef int32_t Whole __attribute__((vector_size(4 * kWide), aligned(4), may_alias));
+constexpr Whole kCounting = {0, 1, 2, 3, 4, 5, 6, 7};
+
+inline Vector& vector_at(float* place) { return *reinterpret_cast<Vector*>(place); }
+inline Vector vector_at(const float* place) { return *reinterpret_cast<const Vector*>(place); }
+inline Vector filled(float value) { return value - Vector{}; }
+inline Vector where(Whole mask, Vector a, Vector b) { return Vector((mask & Whole(a)) | (~mask & Whole(b))); }
+inline Vector larger(Vector a, Vector b) { return where(a > b, a, b); }
+inline Index pieces(Index count, Index size) { return (count + size - 1) / size; }
+
+inline float sum_of(Vector x) { return ((x[0] + x[4]) + (x[2] + x[6])) + ((x[1] + x[5]) + (x[3] + x[7])); }
+inline float largest_of(Vector x) { return std::max({x[0], x[1], x[2], x[3], x[4], x[5], x[6], x[7]}); }
+
+// For x below 88. It is exactly 0 below -80, so that no weight is denormal.
+inline Vector exponential(Vector x) {
+  constexpr float kRounder = 12582912.f;  // Adding 1.5 * 2^23 leaves the nearest whole number in the low bits.
+  Vector rounded = x * 1.44269504f + kRounder, twos = rounded - kRounder;
+  Vector r = x - twos * 0.693359375f + twos * 2.12194440e-4f, series = filled(1 / 720.f);
+  for (float term : {1 / 120.f, 1 / 24.f, 1 / 6.f, 0.5f, 1.f, 1.f}) series = series * r + term;
+  return where(x < -80.f, Vector{}, series * Vector((Whole(rounded) + 127) << 23));
+}
+
+// Memory that is the calling thread's until it asks again with the same `Owner`.
+template <typename Owner, typename T = float>
+T* scratch(Index count) {
+  thread_local std::vector<T> memory;
+  if (Index(memory.size()) < count + 16) memory.resize(count + 16);
+  return memory.data() + (64 - reinterpret_cast<uintptr_t>(memory.data()) % 64) % 64 / sizeof(T);
+}
+
+// A tile of `multiply` whose sums stay in registers.
+template <int kRows, int kVectors, bool kAdds, typename Left, typename Right, typename Out>
+inline void tiles(Index first, Index rows, Index column, Index depth, Left left, Right right, Out out) {
+  for (; first + kRows <= rows; first += kRows) {
+    Vector sums[kRows][kVectors] = {};
+    for (Index k = 0; k < depth; ++k) {
+      const float* row = right(k) + column;
+#pragma GCC unroll 8
+      for (int i = 0; i < kRows; ++i) {
+        float factor = left(first + i, k);
+#pragma GCC unroll 8
+        for (int j = 0; j < kVectors; ++j) sums[i][j] += factor * vector_at(row + j * kWide);
+      }
+    }
+#pragma GCC unroll 8
+    for (int i = 0; i < kRows; ++i) {
+#pragma GCC unroll 8
+      for (int j = 0; j < kVectors; ++j) {
+        Vector& stored = vector_at(out(first + i) + column + j * kWide);
+        stored = kAdds ? stored + sums[i][j] : sums[i][j];
+      }
+    }
+  }
+  if constexpr (kRows > 1) tiles<kRows - 1, kVectors, kAdds>(first, rows, column, depth, left, right, out);
+}
+
+// out = left * right, or += with `kAdds`. `left(i, k)` is a number, and `right(k)` and `out(i)` point to rows, of a
+// multiple of `kWide` columns. Each sum runs over k in order, so a row's result does not depend on the other rows.
+template <bool kAdds = false, typename Left, typename Right, typename Out>
+inline void multiply(Index rows, Index columns, Index depth, Left left, Right right, Out out) {
+  Index column = 0, vectors = columns / kWide;
+  if (rows <= 3 && vectors % 4 == 0)
+    for (; column < columns; column += 4 * kWide) tiles<3, 4, kAdds>(0, rows, column, depth, left, right, out);
+  if (vectors % 3 == 0)
+    for (; column < columns; column += 3 * kWide) tiles<4, 3, kAdds>(0, rows, column, depth, left, right, out);
+  for (; column + 2 * kWide <= columns; column += 2 * kWide) tiles<6, 2, kAdds>(0, rows, column, depth, left, right, out);
+  if (column < columns) tiles<6, 1, kAdds>(0, rows, column, depth, left, right, out);
+}
+
+// Runs `task(i)` for each i below `count`. Tasks write to places of their own, so the threads change no result.
+// The caller takes tasks too, and waits only for those that have begun: a busy pool cannot block it.
+template <typename Task>
+void in_parallel(ffi::ThreadPool& pool, Index count, Index multiplications, const Task& task) {
+  constexpr Index kWorthAThread = 1 << 20;
+  struct Counts {
+    std::atomic<Index> begun{0}, ended{0};
+  };
+  auto counts = std::make_shared<Counts>();
+  auto work = [counts, count, &task] {
+    for (Index i; (i = counts->begun++) < count; ++counts->ended) task(i);
+  };
+  Index threads = std::min({count, multiplications / kWorthAThread + 1, Index(pool.num_threads())});
+  for (; threads > 1; --threads) pool.Schedule(decltype(work)(work));
+  work();
+  while (counts->ended < count) std::this_thread::yield();
+}
