@@ -104,7 +104,9 @@ class EvoAgent:
         def subtasks(of: Shown, start: int = 0) -> list[str]:
             return list(dict.fromkeys(move.reply for at, move in of.milestones.items() if at >= start))
 
-        alike = shown.likest(others, 2)
+        if not shown.success:
+            return
+        alike = shown.likest(list({other.goal: other for other in others if other.success}.values()), 2)
         for index in {0, rng.randrange(len(shown.moves))}:
             remembered = [{"goal": it.goal, "subtasks": subtasks(it)} for it in rng.choice(([], alike, alike, alike))]
             if left := subtasks(shown, index):

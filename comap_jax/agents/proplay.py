@@ -120,9 +120,10 @@ class ProPlay:
 
     def lessons(self, shown: Shown, others: Sequence[Shown], rng: random.Random) -> Iterator[tuple[int, Lesson]]:
         """A task's procedures are the verbs of its milestones. Some plans shown are another's, as a plan is a guess."""
-        if not (plan := "\n".join(_verbs(shown))):
+        if not (shown.success and (plan := "\n".join(_verbs(shown)))):
             return
-        graph, met = copy.deepcopy(_EMPTY), rng.sample(others, min(len(others), rng.choice((2, 24, 24))))
+        others = [other for other in others if other.success]
+        graph, met = copy.deepcopy(_EMPTY), rng.sample(others, min(len(others), rng.choice((2, 32, 32, 32))))
         for other in met:
             self._add(graph, _verbs(other), self.embedder(other.goal))
         for other in shown.likest(others, rng.randint(0, self.failures)):

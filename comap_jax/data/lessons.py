@@ -80,6 +80,7 @@ class Shown(NamedTuple):
 
     goal: str
     moves: Sequence[Move]
+    success: bool = True
 
     @property
     def milestones(self) -> dict[int, Move]:

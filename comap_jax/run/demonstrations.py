@@ -26,7 +26,7 @@ from comap_jax.rollout.scheduler import Slot
 from comap_jax.run.context import RolloutContext
 from comap_jax.world_models.beliefs import Beliefs, as_target
 
-_TOKENIZER_EPISODES, _OTHERS, _NEIGHBOURS = 1024, 64, 24
+_TOKENIZER_EPISODES, _OTHERS = 1024, 64
 
 
 class Demonstrations:
@@ -128,7 +128,7 @@ class Demonstrations:
         """Demonstrations of other tasks in its scene. They tell as much of this one as a memory of the scene would."""
         if self._file or not self._experiment.remembers:
             return []
-        near = [other for other in self._scenes[self._context.env.scene(task)][: _NEIGHBOURS + 1] if other != task]
+        near = [other for other in self._scenes[self._context.env.scene(task)][:_OTHERS] if other != task]
         for other in (other for other in near if other not in self._remembered):
             self._remembered[other] = _shown(await self.text(slot, other, f"other/{other}"), self._context.env.language)
         return [self._remembered[other] for other in near if self._remembered[other].moves]
@@ -158,7 +158,7 @@ def _shown(demonstration: moves.Demonstration, language: Language) -> Shown:
             break
         before = steps[-1].reply if steps else opening
         steps.append(Move(before, next(thoughts, ""), expert, action, reply, language.refuses(reply)))
-    return Shown(language.goal(opening), steps)
+    return Shown(language.goal(opening), steps, demonstration.success)
 
 
 def _texts(demonstration: moves.Demonstration, language: Language, prompting: Prompting) -> Iterator[str]:

@@ -5,7 +5,7 @@ import functools
 import heapq
 import random
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from comap_jax.data.episode import Episode, Step, Text
@@ -21,6 +21,7 @@ from comap_jax.world_models.trained import write_outcome
 #: `transitions` are [observation, action, outcome], and `rules` are [text, evidence].
 Memory = dict[str, list[list[Any]]]
 _EMPTY: Memory = {"transitions": [], "rules": []}
+_RULE_LESSONS = 0.3
 
 
 def rule_request(before: str, action: str, predicted: str, real: str) -> str:
@@ -81,23 +82,21 @@ class MemoryWorldModel:
             if not step.repeated
         ]
         transitions = [*memory["transitions"], *([before, step.action.text, step.outcome.text] for before, step in met)]
-        distinct = {(action, outcome): [before, action, outcome] for before, action, outcome in transitions}
         return {
-            "transitions": list(distinct.values())[-self.capacity :] if self.examples else [],
+            "transitions": _distinct(transitions)[-self.capacity :] if self.examples else [],
             "rules": await self._revised(memory["rules"], episodes, language, ask) if self.rules else [],
         }
 
     def lessons(self, shown: Shown, others: Sequence[Shown], rng: random.Random) -> Iterator[tuple[int, Lesson]]:
         """A rule only restates a transition."""
-        met = [[move.before, move.action, move.reply] for other in others for move in other.moves]
-        if not met:
+        if not (met := _distinct([it.before, it.action, it.reply] for other in others for it in other.moves)):
             return
-        for index in rng.sample(range(len(shown.moves)), min(2, len(shown.moves))):
+        for index in rng.sample(range(len(shown.moves)), min(4, len(shown.moves))):
             move, rules = shown.moves[index], rng.choices(met, k=rng.randint(0, min(8, self.rules)))
             recalled = self.recall({"transitions": met}, move.before, move.action)[::-1]
             preface = "".join(_listed(f"{action} gave {reply}") for _, action, reply in rules)
             yield index, Lesson("predict", preface, turns=[(action, reply) for _, action, reply in recalled])
-        if self.rules:
+        if self.rules and rng.random() < _RULE_LESSONS:
             request = rule_request(move.before, move.action, rng.choice(met)[2], move.reply)
             yield index, Lesson("ask", request, f"{move.action} gave {move.reply}")
 
@@ -124,6 +123,10 @@ class MemoryWorldModel:
             if written:
                 evidence.setdefault(written.splitlines()[0], 1.0)
         return list(map(list, evidence.items()))
+
+
+def _distinct(transitions: Iterable[list[str]]) -> list[list[str]]:
+    return list({(action, outcome): [before, action, outcome] for before, action, outcome in transitions}.values())
 
 
 def _befores(episode: Episode) -> list[str]:

@@ -25,7 +25,7 @@ ARTICLES = (
 )
 #: "train" and "test" are set in one workshop, and "elsewhere" in many others.
 _SIZES = {"train": 2048, "test": 256, "elsewhere": 8192}
-_TASKS_A_WORKSHOP = 32
+_TASKS_A_WORKSHOP = 64
 
 
 def build(workshop: int = 0) -> Environment:
