@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import platform
 import re
 
@@ -22,6 +23,8 @@ def start(cpu_devices: int, distributed: str | None) -> None:
     compilation.use_persistent_cache()
     if platform.libc_ver()[0] == "glibc" and jax.default_backend() == "cpu":
         _reuse_freed_memory()
+    # Sampling makes many short-lived tuples, and each full collection would walk all of JAX's modules.
+    gc.set_threshold(50_000)
 
 
 def _reuse_freed_memory() -> None:

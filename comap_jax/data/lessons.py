@@ -25,7 +25,7 @@ class Lesson(NamedTuple):
     #: "consider": `answer`, with `text` as a question about the episode so far;
     #: "ask": `answer`, with `text` as a question on its own;
     #: "reflect": the expert's action, with the action played as the draft and its real outcome as the future;
-    #: "predict": the step's outcome, with `text` as a preface to its action.
+    #: "predict": the step's outcome, with `text` as rules and `turns` as remembered transitions.
     kind: Literal["draft", "consider", "ask", "reflect", "predict"]
     text: str = ""
     answer: str = ""
@@ -38,10 +38,10 @@ class Lesson(NamedTuple):
         if self.kind == "predict":
             most = prompts.settings.prediction_tokens
             examples = [(prompts.body(turn.action), prompts.body(turn.observation)[:most]) for turn in turns]
-            preface = prompts.note(self.text, 0.4)
-            while sum(len(a + b) + prompts.turn_overhead for a, b in examples) > 2 * prompts.note_room - len(preface):
+            rules = prompts.note(self.text, 0.4)
+            while sum(len(a + b) + prompts.turn_overhead for a, b in examples) > 2 * prompts.note_room - len(rules):
                 del examples[0]
-            return Example(history.predicting(step.action, examples=examples, preface=preface), step.outcome.ids[:most])
+            return Example(history.predicting(step.action, examples=examples, rules=rules), step.outcome.ids[:most])
         if self.kind == "reflect":
             return Example(history.refining(step.action, step.outcome, ABSENT), step.expert.ids)
         for turn in turns:

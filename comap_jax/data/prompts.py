@@ -301,17 +301,22 @@ class History:
         hint: Text | None = None,
         examples: Sequence[tuple[Tokens, Tokens]] = (),
         preface: Tokens = (),
+        rules: Tokens = (),
     ) -> Prompt:
         """Asks the world model for an action's outcome. The teacher gets the real one as a `hint`.
 
-        `examples` are turns from elsewhere. They and the `preface` come last, so that the trunk stays in the cache.
+        `examples` are turns from elsewhere. The `rules`, they and the action's `preface` come last, in that order, so
+        that the trunk stays in the cache and the last example is next to the action.
         """
         prompts, template = self.prompts, self.prompts.template
         runs, before_action = [prompts.world_head, self.opening], template.before_first_user
-        for past_action, observation in (*self.turns, *examples):
+        turns = [*self.turns, *examples, (preface + prompts.body(action), ())]
+        if rules:
+            turns[len(self.turns)] = rules + turns[len(self.turns)][0], turns[len(self.turns)][1]
+        for past_action, observation in turns[:-1]:
             runs += before_action, past_action, template.before_assistant, observation
             before_action = template.before_user
-        runs += before_action, preface + prompts.body(action)
+        runs += before_action, turns[-1][0]
         if hint is not None:
             runs += prompts.phrase["before_hint"], self._future(hint), prompts.phrase["after_hint"]
         return (*runs, template.before_generation)

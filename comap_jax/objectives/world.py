@@ -47,15 +47,18 @@ class NextState(Term):
     def examples(self, decision: Decision) -> Iterator[Example]:
         step = decision.step
         probed = _probed_draft(decision) if self.probes else ABSENT
+        whole = [lesson.example(decision.history, step) for lesson in lessons_of(step) if lesson.kind == "predict"]
         for action, outcome in ((step.action, step.outcome), (probed, step.draft_outcome)):
             if action and _is_learnt(step):
-                prompt, real = decision.history.predicting(action), _as_written(decision, outcome)
-                yield Example(prompt, real, weight=step.priority)
-                if self.first_token:
-                    yield Example(prompt, real[:1], weight=step.priority * self.first_token)
+                whole.append(
+                    Example(decision.history.predicting(action), _as_written(decision, outcome), weight=step.priority)
+                )
+        for example in whole:
+            yield example
+            if self.first_token:
+                yield Example(example.prompt, example.tokens[:1], weight=example.weight * self.first_token)
         for ids, verdict in step.extra(NEAR_MISSES, ()) if self.verdict else ():
             yield Example(decision.history.predicting(Text(ids=tuple(ids))), (verdict,), weight=self.verdict)
-        yield from (lesson.example(decision.history, step) for lesson in lessons_of(step) if lesson.kind == "predict")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import random
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 from comap_jax.models.tokenizer import Tokens
 from comap_jax.sampling.pages import Page, spelt
@@ -28,6 +28,14 @@ class Request:
     expected: Tokens | None = None
     #: Whose adapters to use, in a sampler that has several.
     role: str = ""
+
+    def question(self, adapter: int) -> Hashable:
+        """All that decides its completion, or None if chance has a part."""
+        return (
+            None
+            if self.temperature
+            else (adapter, self.prompt, self.max_tokens, self.stops, self.forced, self.alternatives)
+        )
 
 
 @dataclasses.dataclass(frozen=True)

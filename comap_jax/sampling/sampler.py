@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ from comap_jax.sampling.speculation import Odds
 #: A smaller call than this saves too little to be worth compiling.
 _FEWEST_LANES = 8
 _COPIES_A_CALL = 256
+_MOST_ANSWERS = 1024
 #: What one more token in a lane costs, as a share of a plain step. An accelerator's step mostly waits for memory.
 _CPU_COST, _ACCELERATOR_COST = 0.3, 0.03
 
@@ -69,6 +70,9 @@ class Sampler:
         self._odds = Odds(_CPU_COST if model.execution.platform == "cpu" else _ACCELERATOR_COST)
         self._waiting, self._reading, self._writing = list[Progress](), collections.deque[Progress](), list[Progress]()
         self._pieces = 0
+        #: A greedy request always has the same answer. These are the latest answers, and who else waits for one.
+        self._answers, self._askers = collections.OrderedDict[Hashable, Completion](), dict[Hashable, list[int]]()
+        self._answered: list[tuple[int, Completion]] = []
         self.tokens_read = self.tokens_written = self._keys_seen = 0
         #: Of the writing calls: how many there were, their "lanes" and "busy_lanes", and "keys" read and "live_keys".
         self.counts = collections.Counter[str]()
@@ -83,17 +87,26 @@ class Sampler:
     def submit(self, request: Request) -> None:
         if not request.prompt or len(request.prompt) + request.max_tokens > self._length:
             raise ValueError(f"{len(request.prompt)} + {request.max_tokens} tokens do not fit in {self._length}")
-        self._admit(Progress(request, self._adapters.get(request.role, 0), self._batching.speculation > 0))
+        adapter = self._adapters.get(request.role, 0)
+        if question := request.question(adapter):
+            if answer := self._answers.get(question):
+                return self._answered.append((request.slot, answer))
+            if question in self._askers:
+                return self._askers[question].append(request.slot)
+            self._askers[question] = []
+        return self._admit(Progress(request, adapter, self._batching.speculation > 0))
 
     @property
     def load(self) -> float:
         """How full the next call would be: 0 when idle, 1 or more when no lane would be wasted."""
-        return max(self._pieces / self._batching.prefill_lanes, len(self._writing) / self._lanes)
+        reading, writing = self._pieces / self._batching.prefill_lanes, len(self._writing) / self._lanes
+        return max(reading, writing, bool(self._answered))
 
     def advance(self) -> list[tuple[int, Completion]]:
         """Runs one batch, and returns the slots that it finished."""
-        if not self.load:
-            return []
+        if self._answered or not self.load:
+            finished, self._answered = self._answered, []
+            return finished
         self._copy()
         reads = self._pieces / self._batching.prefill_lanes >= min(1.0, len(self._writing) / self._lanes)
         finished = self._read() if reads else self._write()
@@ -186,12 +199,21 @@ class Sampler:
 
         finished = [job for job in jobs if job.is_finished]
         self._writing[: len(jobs)] = itertools.filterfalse(set(finished).__contains__, self._writing[: len(jobs)])
-        return list(map(self._complete, finished))
+        return [pair for job in finished for pair in self._complete(job)]
 
-    def _complete(self, job: Progress) -> tuple[int, Completion]:
+    def _complete(self, job: Progress) -> list[tuple[int, Completion]]:
         held = job.to_read + spelt((job.request.prompt[-1], *job.tokens[:-1]))
         self._pages.release(job.pages, chr(job.adapter), held)
-        return job.request.slot, Completion(tuple(job.tokens), tuple(job.log_probs), job.p, tuple(job.alternatives))
+        answer, slots = (
+            Completion(tuple(job.tokens), tuple(job.log_probs), job.p, tuple(job.alternatives)),
+            [job.request.slot],
+        )
+        if question := job.request.question(job.adapter):
+            slots += self._askers.pop(question)
+            self._answers[question] = answer
+            if len(self._answers) > _MOST_ANSWERS:
+                self._answers.popitem(last=False)
+        return [(slot, answer) for slot in slots]
 
     def _count(self, start: int, stop: int) -> None:
         self._keys_seen += (stop - start) * (start + stop + 1) // 2

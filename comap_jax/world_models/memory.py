@@ -52,13 +52,14 @@ class MemoryWorldModel:
 
     async def predict(self, means: Means, history: History, action: Text) -> Text:
         prompts, memory = history.prompts, means.memory or _EMPTY
-        preface = _whole_rules(prompts, [text for text, _ in self._shown(memory["rules"])])
+        rules = _whole_rules(prompts, [text for text, _ in self._shown(memory["rules"])])
         recalled = self.recall(memory, history.latest, action.text)
         # A model that is given no instructions could not read a label either.
         there, here = ("Elsewhere: ", "Here: ") if recalled and prompts.settings.world_system else ("", "")
-        preface += prompts.tokenizer.encode(here)
-        examples = list(_fitting(prompts, recalled, there, 2 * prompts.note_room - len(preface)))[::-1]
-        return await write_outcome(means, prompts, history.predicting(action, examples=examples, preface=preface))
+        preface = prompts.tokenizer.encode(here)
+        examples = list(_fitting(prompts, recalled, there, 2 * prompts.note_room - len(rules + preface)))[::-1]
+        prompt = history.predicting(action, examples=examples, preface=preface, rules=rules)
+        return await write_outcome(means, prompts, prompt)
 
     def recall(self, memory: Memory, observation: str, action: str) -> list[list[str]]:
         """The likest first, by Jaccard overlap of actions, and then of the observations before them. An action that
@@ -94,8 +95,8 @@ class MemoryWorldModel:
         for index in rng.sample(range(len(shown.moves)), min(4, len(shown.moves))):
             move, rules = shown.moves[index], rng.choices(met, k=rng.randint(0, min(8, self.rules)))
             recalled = self.recall({"transitions": met}, move.before, move.action)[::-1]
-            preface = "".join(_listed(f"{action} gave {reply}") for _, action, reply in rules)
-            yield index, Lesson("predict", preface, turns=[(action, reply) for _, action, reply in recalled])
+            listed = "".join(_listed(f"{action} gave {reply}") for _, action, reply in rules)
+            yield index, Lesson("predict", listed, turns=[(action, reply) for _, action, reply in recalled])
         if self.rules and rng.random() < _RULE_LESSONS:
             request = rule_request(move.before, move.action, rng.choice(met)[2], move.reply)
             yield index, Lesson("ask", request, f"{move.action} gave {move.reply}")

@@ -68,3 +68,13 @@ def test_the_trial_of_a_kernel_passes_a_right_one_and_fails_a_causal_one():
     right, wrong = (blocks.disagreement(k, preset("micro"), jnp.bfloat16, 256) for k in (KERNELS["pallas"], causal))
     assert right < blocks.HALF_PRECISION_TOLERANCE < wrong
     assert not cudnn.works(preset("micro"), jnp.bfloat16)
+
+
+@pytest.mark.parametrize("sizes", [(1, 1, 1), (7, 33, 21), (16, 64, 200), (100, 1601, 40), (1000, 8, 50), (9, 900, 1)])
+def test_the_cpus_product_and_its_gradients_equal_numpys(sizes):
+    (count, inputs, outputs), rng = sizes, np.random.default_rng(0)
+    rows, weight, direction = (rng.standard_normal(it) for it in ((count, inputs), (outputs, inputs), (count, outputs)))
+    output, pull_back = jax.vjp(cpu.linear, rows.astype(np.float32), weight.astype(np.float32))
+    expected = rows @ weight.T, direction @ weight, direction.T @ rows
+    for ours, right in zip((output, *pull_back(direction.astype(np.float32))), expected, strict=True):
+        np.testing.assert_allclose(ours, right, atol=5e-4)

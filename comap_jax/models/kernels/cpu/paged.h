@@ -24,7 +24,7 @@ inline ffi::Error paged_write(Floats stored, Floats, Integers layer, Integers pa
     for (Index head = 0; head < cache.heads; ++head) {
       const Index from = (token * cache.heads + head) * dim, to = cache.start(page, head);
       for (Index d = 0; d < dim; ++d) keys->typed_data()[to + d * cache.size + place] = new_keys.typed_data()[from + d];
-      std::copy_n(new_values.typed_data() + from, dim, values->typed_data() + to + place * dim);
+      copy(new_values.typed_data() + from, dim, values->typed_data() + to + place * dim);
     }
   }
   return ffi::Error::Success();
@@ -59,7 +59,7 @@ inline ffi::Error paged_attend(ffi::ThreadPool pool, Floats keys, Floats values,
     auto place = [&](Index row) { return (((lane * length + row / group) * cache.heads + head) * group + row % group) * dim; };
     float *scores = scratch<struct PagedScores>(rows * (count + dim + 1)), *vectors = scores + rows * count, *totals = vectors + rows * dim;
 
-    for (Index row = 0; row < rows; ++row) std::copy_n(queries.typed_data() + place(row), dim, vectors + row * dim);
+    for (Index row = 0; row < rows; ++row) copy(queries.typed_data() + place(row), dim, vectors + row * dim);
     for (Index first = 0; first < live; first += size) {
       const float* page = keys.typed_data() + cache.start(listed[first / size], head);
       multiply(rows, std::min(size, count - first), dim, [=](Index row, Index d) { return vectors[row * dim + d]; },

@@ -12,42 +12,38 @@ struct Matrix {
   Matrix transposed() const { return {data, columns, rows, across, down}; }
 };
 
+// `right` is copied into panels of a few columns. A task takes a block of the rows of `left`, where they lie.
 inline void by_panels(ffi::ThreadPool& pool, Matrix<const float> left, Matrix<const float> right, Matrix<float> out) {
-  constexpr Index kPanel = 2 * kWide, kBlock = 48, kDeepest = 768;
+  static constexpr Index kPanel = 2 * kWide, kBlock = 48, kDeepest = 768;
   const Index depth = left.columns, panels = pieces(out.columns, kPanel), step = pieces(depth, pieces(depth, kDeepest));
   float* packed = scratch<struct Panels>(panels * depth * kPanel);
-  in_parallel(pool, panels, 8 * depth * out.columns, [&](Index panel) {
-    const Index first = panel * kPanel, width = std::min(kPanel, out.columns - first);
-    float* row = packed + first * depth;
-    for (Index k = 0; k < depth; ++k, row += kPanel) {
-      if (right.across == 1 && width == kPanel) std::copy_n(&right(k, first), kPanel, row);
-      else for (Index j = 0; j < kPanel; ++j) row[j] = j < width ? right(k, first + j) : 0;
-    }
+  in_parallel(pool, panels, 8 * depth * out.columns, [&](Index index) {
+    const Index first = index * kPanel, width = std::min(kPanel, out.columns - first);
+    auto row = [panel = packed + first * depth](Index k) { return panel + k * kPanel; };
+    if (width < kPanel) std::fill_n(row(0), depth * kPanel, 0.f);
+    if (right.across > 1) return transpose(width, depth, [=](Index j) { return &right(0, first + j); }, row);
+    for (Index k = 0; k < depth; ++k) copy(&right(k, first), width, row(k));
   });
 
   in_parallel(pool, pieces(out.rows, kBlock), out.rows * depth * panels * kPanel, [&](Index block) {
-    const Index top = block * kBlock, rows = std::min(kBlock, out.rows - top);
-    alignas(64) float sums[kBlock][kPanel];
+    const Index top = block * kBlock, rows = std::min(kBlock, out.rows - top), down = left.down, across = left.across;
+    float* all_sums = scratch<struct Sums>(panels * kBlock * kPanel);
     for (Index start = 0; start < depth; start += step) {
       for (Index first = 0; first < out.columns; first += kPanel) {
-        const float *corner = &left(top, start), *panel = packed + first * depth + start * kPanel;
         const Index width = std::min(kPanel, out.columns - first), deep = std::min(step, depth - start);
-        const Index down = left.down, across = left.across;
-        auto of_right = [=](Index k) { return panel + k * kPanel; };
-        auto of_sums = [&](Index i) { return sums[i]; };
-        if (across == 1) tiles<6, 2, false>(0, rows, 0, deep, [=](Index i, Index k) { return corner[i * down + k]; }, of_right, of_sums);
-        else tiles<6, 2, false>(0, rows, 0, deep, [=](Index i, Index k) { return corner[k * across + i]; }, of_right, of_sums);
+        auto panel = [at = packed + first * depth + start * kPanel](Index k) { return at + k * kPanel; };
+        auto sums = [at = all_sums + (step < depth ? first * kBlock : 0)](Index i) { return at + i * kPanel; };
+        auto add = [&](auto factors) {
+          if (start) tiles<6, 2, true>(0, rows, 0, deep, factors, panel, sums);
+          else tiles<6, 2, false>(0, rows, 0, deep, factors, panel, sums);
+        };
+        const float* corner = &left(top, start);
+        if (across == 1) add([=](Index i, Index k) { return corner[i * down + k]; });
+        else add([=](Index i, Index k) { return corner[k * across + i]; });
 
-        if (out.across == 1 && width == kPanel) {
-          for (Index i = 0; i < rows; ++i)
-            for (Index j = 0; j < kPanel; j += kWide) {
-              Vector& stored = vector_at(&out(top + i, first + j));
-              stored = start ? stored + vector_at(sums[i] + j) : vector_at(sums[i] + j);
-            }
-        } else {
-          for (Index j = 0; j < width; ++j)
-            for (Index i = 0; i < rows; ++i) out(top + i, first + j) = sums[i][j] + (start ? out(top + i, first + j) : 0);
-        }
+        if (start + deep < depth) continue;
+        if (out.across > 1) transpose(rows, width, sums, [=](Index j) { return &out(top, first + j); });
+        else for (Index i = 0; i < rows; ++i) copy(sums(i), width, &out(top + i, first));
       }
     }
   });

@@ -41,6 +41,50 @@ inline Vector exponential(Vector x) {
   return where(x < -80.f, Vector{}, series * Vector((Whole(rounded) + 127) << 23));
 }
 
+// For a few numbers, where a call to memcpy would cost more than the copy.
+inline void copy(const float* from, Index count, float* to) {
+  Index i = 0;
+  for (; i + kWide <= count; i += kWide) vector_at(to + i) = vector_at(from + i);
+  for (; i < count; ++i) to[i] = from[i];
+}
+
+#ifdef __clang__
+#define SHUFFLED(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define SHUFFLED(a, b, ...) __builtin_shuffle(a, b, Whole{__VA_ARGS__})
+#endif
+
+// to(j)[i] = from(i)[j], for i below `rows` and j below `columns`.
+template <typename From, typename To>
+inline void transpose(Index rows, Index columns, From from, To to) {
+  const Index whole_rows = rows - rows % kWide, whole_columns = columns - columns % kWide;
+  for (Index i = 0; i < whole_rows; i += kWide) {
+    for (Index j = 0; j < whole_columns; j += kWide) {
+      Vector x[kWide], y[kWide];
+#pragma GCC unroll 8
+      for (int k = 0; k < kWide; ++k) x[k] = vector_at(from(i + k) + j);
+#pragma GCC unroll 8
+      for (int k = 0; k < kWide; k += 2) {
+        y[k] = SHUFFLED(x[k], x[k + 1], 0, 8, 1, 9, 4, 12, 5, 13);
+        y[k + 1] = SHUFFLED(x[k], x[k + 1], 2, 10, 3, 11, 6, 14, 7, 15);
+      }
+#pragma GCC unroll 8
+      for (int k = 0; k < kWide; k += 2) {
+        const int first = k / 4 * 4 + k % 4 / 2;
+        x[k] = SHUFFLED(y[first], y[first + 2], 0, 1, 8, 9, 4, 5, 12, 13);
+        x[k + 1] = SHUFFLED(y[first], y[first + 2], 2, 3, 10, 11, 6, 7, 14, 15);
+      }
+#pragma GCC unroll 8
+      for (int k = 0; k < kWide / 2; ++k) {
+        vector_at(to(j + k) + i) = SHUFFLED(x[k], x[k + 4], 0, 1, 2, 3, 8, 9, 10, 11);
+        vector_at(to(j + k + 4) + i) = SHUFFLED(x[k], x[k + 4], 4, 5, 6, 7, 12, 13, 14, 15);
+      }
+    }
+  }
+  for (Index i = whole_columns < columns ? 0 : whole_rows; i < rows; ++i)
+    for (Index j = i < whole_rows ? whole_columns : 0; j < columns; ++j) to(j)[i] = from(i)[j];
+}
+
 // Memory that is the calling thread's until it asks again with the same `Owner`.
 template <typename Owner, typename T = float>
 T* scratch(Index count) {

@@ -33,13 +33,11 @@ class Block {
 
   // The block's rows of an array that is shaped as the queries are, as columns.
   void gather(const float* array, float* columns) const {
-    for (Index row = 0; row < kQueries; ++row)
-      for (Index d = 0; d < dim; ++d) columns[d * kQueries + row] = array[query_[row] * dim + d];
+    transpose(kQueries, dim, [&](Index row) { return array + query_[row] * dim; }, [=](Index d) { return columns + d * kQueries; });
   }
 
   void scatter(const float* columns, float* array) const {
-    for (Index row = 0; row < rows; ++row)
-      for (Index d = 0; d < dim; ++d) array[query_[row] * dim + d] = columns[d * kQueries + row];
+    transpose(dim, rows, [=](Index d) { return columns + d * kQueries; }, [&](Index row) { return array + query_[row] * dim; });
   }
 
   // The product of each listed row of `memory` with each of `columns`.
@@ -74,7 +72,7 @@ class Block {
   // Adds to each listed row of `memory` the block's rows of `array`, with that key's weights.
   void spread(const float* weights, const float* array, float* memory) const {
     float* own = scratch<struct Rows>(rows * dim);
-    for (Index row = 0; row < rows; ++row) std::copy_n(array + query_[row] * dim, dim, own + row * dim);
+    for (Index row = 0; row < rows; ++row) copy(array + query_[row] * dim, dim, own + row * dim);
     for (Index first = 0; first < count; first += kKeysAtOnce)
       multiply<true>(std::min(kKeysAtOnce, count - first), dim, rows, [=](Index k, Index row) { return weights[(first + k) * kQueries + row]; },
                      [own, dim = dim](Index row) { return own + row * dim; },
