@@ -58,6 +58,8 @@ class Evidence:
     max_steps: int
     #: The teacher has a sampler.
     teacher: bool = False
+    #: Ask for the expert's thought even if drafts have none.
+    thoughts: bool = False
 
 
 @dataclasses.dataclass
@@ -153,7 +155,7 @@ class Labeler:
         language, settings = self.transcript.language, self.evidence.settings
         expert = self.transcript.history.prompts.action(await self.slot.call(moves.ask_expert))
         self.expert_queries += 1
-        if self.transcript.history.prompts.thinking.budget:
+        if self.evidence.thoughts or self.transcript.history.prompts.thinking.budget:
             step = dataclasses.replace(step, expert_thought=await self.slot.call(moves.ask_thought))
         differs = language.canonical(expert.text) != language.canonical(drafted.text)
         by_expert = settings.continuation == "expert"

@@ -71,6 +71,7 @@ class _Shards:
         self._actor = actor = run.actor(run.before(stage))
         self._is_a_round = bool(stage.round) and not stage.imitates
         self._job = demonstrations.job(actor.prompts) if stage.imitates else _learner(stage, context, actor).play
+        self._tutor = demonstrations.tutor if stage.round == 0 else None
         practises = self._is_a_round and stage.objective.has(ImaginedAction)
         self._openings = experiment.imagination.openings if practises else 0
 
@@ -142,6 +143,8 @@ class _Shards:
 
     async def _postprocessed(self, slot: Slot, task: str, seed: str, group: int) -> list[Episode]:
         episodes = [await self._job(slot, task=task, seed=seed, group=group)]
+        if self._tutor:
+            return [await self._tutor.teach(slot, episodes[0], seed)]
         for postprocessor in self._experiment.rounds.postprocessors if self._is_a_round else ():
             terms = frozenset(term.name for term in self._stage.objective.in_force)
             actor = dataclasses.replace(self._actor, decoding=self._experiment.decoding)
@@ -164,6 +167,7 @@ def _learner(stage: Stage, context: RolloutContext, actor: Actor) -> Actor:
         rewards=stage.advantages.use_rewards,
         max_steps=context.max_steps,
         teacher=_asks_the_teacher(stage, context),
+        thoughts=warming_up and bool(experiment.teachers),
     )
     actor = dataclasses.replace(actor, decoding=experiment.decoding, evidence=evidence)
     if warming_up:

@@ -1,6 +1,5 @@
 """Where the warm-up's demonstrations come from: a file, else the expert, else play without one."""
 
-import collections
 import dataclasses
 import functools
 import random
@@ -11,7 +10,6 @@ from comap_jax.agents.react import React
 from comap_jax.data import conversations
 from comap_jax.data.actions import split_reply
 from comap_jax.data.episode import Episode, Step
-from comap_jax.data.lessons import LESSONS, Lesson, Move, Shown
 from comap_jax.data.prompts import Prompting, Prompts
 from comap_jax.data.thinking import labelled
 from comap_jax.envs.endings import Ending
@@ -24,9 +22,10 @@ from comap_jax.rollout import moves
 from comap_jax.rollout.episodes import transcribe
 from comap_jax.rollout.scheduler import Slot
 from comap_jax.run.context import RolloutContext
+from comap_jax.run.tutor import OTHERS, Tutor, shown_in
 from comap_jax.world_models.beliefs import Beliefs, as_target
 
-_TOKENIZER_EPISODES, _OTHERS = 1024, 64
+_TOKENIZER_EPISODES = 1024
 
 
 class Demonstrations:
@@ -35,8 +34,6 @@ class Demonstrations:
         self._file = context.experiment.warmup.demonstrations_from
         #: Those that a tokenizer was learnt from, by task and seed, so that none is played twice.
         self._kept: dict[tuple[str, str], moves.Demonstration] = {}
-        #: By task, those that have stood in for a memory.
-        self._remembered: dict[str, Shown] = {}
 
     @property
     def by_the_model(self) -> bool:
@@ -79,9 +76,7 @@ class Demonstrations:
         prompting, language = self._experiment.prompting, self._context.env.language
         texts = [text.replace("{instructions}", language.instructions) for text in prompting.phrases().values()]
         texts += (text for demonstration in played for text in _texts(demonstration, language, prompting))
-        taught = [
-            self._lessons(one, seed, self._others) for (_, seed), one in self._kept.items() if self._teaches(seed)
-        ]
+        taught = [self.tutor.lessons(shown_in(one, language), seed) for (_, seed), one in self._kept.items()]
         # A line at a time, or each question would count as a text that is seen once.
         asked = (
             text
@@ -99,7 +94,7 @@ class Demonstrations:
             self._context.actor(prompts), agent=React(), decoding=self._experiment.decoding, predict_actions=False
         )
 
-        _ = self._others  # They are played now, since a job cannot wait for others.
+        tutor = self.tutor
 
         async def demonstrate(slot: Slot, task: str, seed: str, group: int) -> Episode:
             if self.by_the_model:
@@ -107,58 +102,14 @@ class Demonstrations:
             episode = transcribe(shown := await self.text(slot, task, seed), prompts, actor.language)
             rng, share = random.Random(f"{seed}/rehearsal"), self._experiment.warmup.rehearsal
             steps = [_rehearsed(step) if rng.random() < share else step for step in episode.steps]
-            if self._teaches(seed):
-                for index, lesson in self._lessons(shown, seed, await self._neighbours(slot, task) or self._others):
-                    steps[index] = steps[index].with_extra(LESSONS, [*steps[index].extra(LESSONS, ()), lesson])
-            return dataclasses.replace(episode, steps=tuple(steps), group=group)
+            return await tutor.teach(slot, dataclasses.replace(episode, steps=tuple(steps), group=group), seed)
 
         return demonstrate
 
-    def _teaches(self, seed: str) -> bool:
-        return (
-            bool(self._experiment.teachers)
-            and random.Random(f"{seed}/lessons").random() < self._experiment.warmup.lessons
-        )
-
-    def _lessons(self, demonstration: moves.Demonstration, seed: str, others: list[Shown]) -> list[tuple[int, Lesson]]:
-        shown, rng = _shown(demonstration, self._context.env.language), random.Random(f"{seed}/lesson")
-        return [pair for part in self._experiment.teachers if shown.moves for pair in part.lessons(shown, others, rng)]
-
-    async def _neighbours(self, slot: Slot, task: str) -> list[Shown]:
-        """Demonstrations of other tasks in its scene. They tell as much of this one as a memory of the scene would."""
-        if self._file or not self._experiment.remembers:
-            return []
-        near = [other for other in self._scenes[self._context.env.scene(task)][:_OTHERS] if other != task]
-        for other in (other for other in near if other not in self._remembered):
-            self._remembered[other] = _shown(await self.text(slot, other, f"other/{other}"), self._context.env.language)
-        return [self._remembered[other] for other in near if self._remembered[other].moves]
-
     @functools.cached_property
-    def _scenes(self) -> dict[str, list[str]]:
-        scenes = collections.defaultdict(list)
-        for task in self._context.tasks(self._experiment.warmup_split):
-            scenes[self._context.env.scene(task)].append(task)
-        return scenes
-
-    @functools.cached_property
-    def _others(self) -> list[Shown]:
-        """A few demonstrations that stand in for a memory, where a task has a scene to itself."""
-        if not self._experiment.teachers or self.by_the_model:
-            return []
-        jobs = [functools.partial(self.text, task=task, seed=f"other/{task}") for task in self.tasks(_OTHERS)]
-        others = (_shown(one, self._context.env.language) for one in self._context.scheduler().run(jobs))
-        return [shown for shown in others if shown.moves]
-
-
-def _shown(demonstration: moves.Demonstration, language: Language) -> Shown:
-    opening = demonstration.opening if demonstration.prepared else language.opening(demonstration.opening)
-    thoughts, steps = iter(demonstration.thoughts), list[Move]()
-    for expert, action, reply, _ in demonstration.turns:
-        if expert is None or reply is None:
-            break
-        before = steps[-1].reply if steps else opening
-        steps.append(Move(before, next(thoughts, ""), expert, action, reply, language.refuses(reply)))
-    return Shown(language.goal(opening), steps, demonstration.success)
+    def tutor(self) -> Tutor:
+        plays = self._experiment.teachers and not self.by_the_model
+        return Tutor(self._context, self.text, self.tasks(OTHERS) if plays else [], by_scene=not self._file)
 
 
 def _texts(demonstration: moves.Demonstration, language: Language, prompting: Prompting) -> Iterator[str]:
