@@ -53,9 +53,8 @@ class RolloutContext(contextlib.AbstractContextManager["RolloutContext"]):
 
     def training_tasks(self, warming_up: bool = False) -> Sequence[str]:
         """Each as often as it is to be drawn."""
-        return self.env.weighted(
-            self.tasks(self.experiment.warmup_split if warming_up else self.experiment.env.train_split)
-        )
+        split = self.experiment.warmup_split if warming_up else self.experiment.env.train_split
+        return self.env.weighted(self.tasks(split))
 
     def _listed(self, split: str) -> list[str]:
         tasks, name = self.env.tasks(split), self.experiment.env.name

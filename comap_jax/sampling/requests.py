@@ -31,11 +31,9 @@ class Request:
 
     def question(self, adapter: int) -> Hashable:
         """All that decides its completion, or None if chance has a part."""
-        return (
-            None
-            if self.temperature
-            else (adapter, self.prompt, self.max_tokens, self.stops, self.forced, self.alternatives)
-        )
+        if self.temperature:
+            return None
+        return adapter, self.prompt, self.max_tokens, self.stops, self.forced, self.alternatives
 
 
 @dataclasses.dataclass(frozen=True)

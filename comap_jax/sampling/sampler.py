@@ -180,7 +180,7 @@ class Sampler:
         self._cache, *outputs, alternatives = self._programs.write(self._variables, self._cache, lanes)
         lengths = lanes.whole[:, START] + lanes.whole[:, COUNT]
         self.counts.update(calls=1, lanes=len(lengths), busy_lanes=len(jobs), live_keys=int(lengths.sum()))
-        self.counts.update(keys=keys_read(lengths - 1, self._pages.size))
+        self.counts.update(keys=keys_read(lengths - 1, self.model.execution))
 
         if any(job.request.alternatives for job in jobs):
             for job, *own in zip(jobs, *(np.asarray(x).tolist() for x in alternatives), strict=False):
@@ -204,10 +204,8 @@ class Sampler:
     def _complete(self, job: Progress) -> list[tuple[int, Completion]]:
         held = job.to_read + spelt((job.request.prompt[-1], *job.tokens[:-1]))
         self._pages.release(job.pages, chr(job.adapter), held)
-        answer, slots = (
-            Completion(tuple(job.tokens), tuple(job.log_probs), job.p, tuple(job.alternatives)),
-            [job.request.slot],
-        )
+        answer = Completion(tuple(job.tokens), tuple(job.log_probs), job.p, tuple(job.alternatives))
+        slots = [job.request.slot]
         if question := job.request.question(job.adapter):
             slots += self._askers.pop(question)
             self._answers[question] = answer

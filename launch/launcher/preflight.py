@@ -33,11 +33,8 @@ def examine(configs: list[str], bindings: list[str], stored: str | None, verb: s
     settings, imports = _read(config)
     settings |= {f"Env.{name}": value for name, value in experiment.env.options.items() if isinstance(value, str)}
     if stored is not None:  # Otherwise the config that a dry run did not read may name another environment.
-        splits = (
-            [split]
-            if verb == "eval"
-            else [experiment.env.train_split, experiment.warmup_split, *experiment.env.other_test_splits]
-        )
+        of_training = [experiment.env.train_split, experiment.warmup_split, *experiment.env.other_test_splits]
+        splits = [split] if verb == "eval" else of_training
         _check_environment(experiment.env, {experiment.env.test_split, *splits} - {"", "dev"}, settings)
         if verb != "eval":
             experiment.check_trainable()

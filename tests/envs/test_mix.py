@@ -41,6 +41,12 @@ def test_tasks_are_drawn_by_weight_and_never_from_the_development_split():
         assert set(drawn) == set(context.tasks("train")) and not set(drawn) & set(context.tasks("dev"))
 
 
+def test_a_part_keeps_its_own_weighting(monkeypatch):
+    mix = envs.make("mix", parts=PARTS)
+    monkeypatch.setattr(type(envs.make("sokoban")), "weighted", lambda self, tasks: tasks[:1])
+    assert len({task for task in mix.weighted(mix.tasks("train")) if task.startswith("sokoban/")}) == 1
+
+
 @pytest.mark.parametrize(
     ("parts", "message"),
     [

@@ -2,14 +2,20 @@ import functools
 
 import jax
 import numpy as np
+import pytest
 import transformers
 
 from comap_jax.distributed.mesh import Mesh
+from comap_jax.errors import UserError
 from comap_jax.experiment.settings import Model
 from comap_jax.models.config import Lora
+from comap_jax.models.execution import Execution
 from comap_jax.models.flops import useful_flops
+from comap_jax.models.kernels.cpu import library
+from comap_jax.objectives.objective import Objective
 from comap_jax.run.backbone import Backbone
-from tests.bench import randomised
+from comap_jax.training.step import TrainState, gradients_of
+from tests.bench import EVERY_TERM, assert_trees_close, randomised
 
 
 def test_each_role_samples_from_the_model_that_it_trains(bench, tmp_path):
@@ -33,3 +39,24 @@ def test_flops_are_six_for_each_weight_and_token_when_all_are_trained(bench):
     params = bench.weights["policy"]["params"]
     matrices = params["embedding"].size + sum(leaf.size for leaf in jax.tree.leaves(params) if leaf.ndim == 3)
     assert useful_flops(bench.model.shape, tokens=10, keys=0, targets=10, trains="params") == 60 * matrices
+
+
+def test_with_no_compiler_a_cpu_uses_xla_and_asking_for_the_kernels_says_why_not(bench, monkeypatch):
+    def attention(wanted):
+        mesh = Mesh(1, 1, 1).build(jax.devices()[:1])
+        return Backbone(Model(attention=wanted), bench.tokenizer, mesh, bench.model.shape).model.execution.attention
+
+    assert attention("auto") == "cpu"
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    monkeypatch.setattr(library, "_library", library._library.__wrapped__)
+    monkeypatch.setattr(library, "fault", library.fault.__wrapped__)
+    assert attention("auto") == "blocks"
+    with pytest.raises(UserError, match="no-such-compiler"):
+        attention("cpu")
+
+
+def test_the_cpus_kernels_give_xlas_gradients_for_every_term(bench, gradients):
+    model, batch = bench.model.clone(execution=Execution(attention="cpu")), bench.batch()
+    state = TrainState(bench.weights, bench.teachers, {})
+    ours = jax.jit(functools.partial(gradients_of, model, Objective(EVERY_TERM)))(state, {}, batch, jax.random.key(0))
+    assert_trees_close(ours, gradients(batch), 1e-3)

@@ -22,6 +22,9 @@ from comap_jax.sampling.requests import Request
 from comap_jax.sampling.sampler import Sampler
 from tests.bench import BATCHING, randomised
 
+#: A stop token that never comes, so that a greedy request is not answered from memory.
+ANOTHER_QUESTION = frozenset({-1})
+
 
 @pytest.fixture
 def sampler(bench):
@@ -74,11 +77,12 @@ def test_cached_equals_uncached_through_branches_rewinds_and_new_episodes(bench,
             trunks[request.slot] = request.prompt + completion.tokens * (turn % 2)
 
 
-@pytest.fixture(scope="module")
-def adapted(bench):
+@pytest.fixture(scope="module", params=["blocks", "cpu"])
+def adapted(bench, request):
     """A backbone whose roles differ in their adapters, and each role's variables."""
     backbone = Backbone(Model(), bench.tokenizer, Mesh(1, 1, 1).build(jax.devices()[:1]), bench.model.shape)
-    backbone.sampling_model = model = bench.model.clone(lora=Lora(2, dropout=0.0))
+    model = bench.model.clone(lora=Lora(2, dropout=0.0), execution=Execution(attention=request.param))
+    backbone.sampling_model = model
     adapters = jax.jit(functools.partial(initial_variables, model))(jax.random.key(0))["lora"]
     return backbone, {role: bench.weights["policy"] | {"lora": randomised(adapters, i)} for i, role in enumerate(ROLES)}
 
@@ -111,7 +115,7 @@ def test_shared_evicted_and_guessed_tokens_are_those_of_the_training_pass(adapte
 
     def guessing(request, completion):
         tokens = (token if rng.random() < 0.9 else 0 for token in completion.tokens)
-        return dataclasses.replace(request, expected=tuple(tokens))
+        return dataclasses.replace(request, expected=tuple(tokens), stops=ANOTHER_QUESTION)
 
     for _ in range(5):
         requests = list(map(request, range(4)))
@@ -127,10 +131,22 @@ def test_shared_evicted_and_guessed_tokens_are_those_of_the_training_pass(adapte
 
 def test_a_right_guess_saves_calls_and_a_group_reads_its_opening_once(sampler):
     opening = tuple(range(97))
-    first, *_ = complete(sampler, *(Request(slot, opening, 17) for slot in range(3)))
+    first, *_ = complete(sampler, *(Request(slot, opening, 17 - slot) for slot in range(3)))
     assert (sampler.tokens_read, sampler.counts["calls"]) == (96, 17)
-    assert complete(sampler, Request(0, opening, 17, expected=first.tokens))[0].tokens == first.tokens
+    assert complete(sampler, Request(0, opening, 17, ANOTHER_QUESTION, expected=first.tokens))[0].tokens == first.tokens
     assert (sampler.tokens_read, sampler.counts["calls"]) == (96, 17 + 3)
+
+
+def test_a_greedy_request_is_answered_once_for_each_role_and_a_sampled_one_every_time(adapted):
+    backbone, roles = adapted
+    sampler, prompt = backbone.sampler(roles, BATCHING, 192), tuple(range(20))
+    requests = [Request(slot, prompt, 5, role=ROLES[slot % 2]) for slot in range(4)]
+    for _ in range(2):
+        for request, completion in zip(requests, complete(sampler, *requests), strict=True):
+            check(backbone.sampling_model, roles[request.role], request, completion)
+        assert sampler.tokens_written == 2 * 5
+    complete(sampler, *(dataclasses.replace(request, temperature=1.0) for request in requests))
+    assert sampler.tokens_written == 6 * 5
 
 
 def test_a_trunk_is_read_once(sampler):

@@ -44,11 +44,7 @@ class Expert(NamedTuple):
     def thought(self) -> str:
         if not (holding := self._recall(self.facts, "holding ")):
             place, here = self._recall(self.facts, f"{self.item} in "), self._recall(self.facts, "at ")
-            return (
-                f"I need {self.item} {'here' if place == here else 'from ' + place}"
-                if place
-                else f"I need {self.item} unseen"
-            )
+            return f"I need {self.item} " + ("unseen" if not place else "here" if place == here else f"from {place}")
         if holding != self.item:
             return f"I hold {holding} by mistake"
         appliance, result = rules.TREATMENTS[self.treatment] if self.treatment else ("", "")

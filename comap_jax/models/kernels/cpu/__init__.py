@@ -14,6 +14,8 @@ from comap_jax.models.kernels.cpu import library
 
 #: The tree's gradient is cut into at least this many tasks. It is fixed, so that the count of cores changes no sum.
 _FEWEST_TASKS = 4
+#: `paged_attention` scores a lane's keys in runs of this many.
+KEYS_AT_ONCE = 32
 
 
 def fault(shape: Architecture, dtype: DTypeLike) -> str:
