@@ -99,7 +99,7 @@ class Demonstrations:
         async def demonstrate(slot: Slot, task: str, seed: str, group: int) -> Episode:
             if self.by_the_model:
                 return _labelled_if_won(await actor.play(slot, task, seed, group), actor.language.refuses)
-            episode = transcribe(shown := await self.text(slot, task, seed), prompts, actor.language)
+            episode = transcribe(await self.text(slot, task, seed), prompts, actor.language)
             rng, share = random.Random(f"{seed}/rehearsal"), self._experiment.warmup.rehearsal
             steps = [_rehearsed(step) if rng.random() < share else step for step in episode.steps]
             return await tutor.teach(slot, dataclasses.replace(episode, steps=tuple(steps), group=group), seed)

@@ -1,4 +1,4 @@
-"""Adds a method's lessons to the warm-up's episodes: the demonstrations, and the learner's own that the expert labels."""
+"""Adds a method's lessons to the demonstrations, and to the warm-up's episodes that the expert labels."""
 
 import collections
 import dataclasses
