@@ -7,8 +7,11 @@ struct PagedCache {
   Index pages, heads, head_dim, size, layer;
 
   PagedCache(const Floats& keys, const Integers& of_layer)
-      : pages(keys.dimensions()[1]), heads(keys.dimensions()[2]), head_dim(keys.dimensions()[3]),
-        size(keys.dimensions()[4]), layer(*of_layer.typed_data()) {}
+      : pages(keys.dimensions()[1]),
+        heads(keys.dimensions()[2]),
+        head_dim(keys.dimensions()[3]),
+        size(keys.dimensions()[4]),
+        layer(*of_layer.typed_data()) {}
   Index start(Index page, Index head) const { return ((layer * pages + page) * heads + head) * head_dim * size; }
 };
 
@@ -36,7 +39,8 @@ inline float weigh(float* scores, Index live, Index count) {
   Vector peak = filled(kHidden), total = {};
   for (Index k = 0; k < count; k += kWide) peak = larger(peak, vector_at(scores + k));
   const float highest = largest_of(peak);
-  for (Index k = 0; k < count; k += kWide) total += vector_at(scores + k) = exponential(vector_at(scores + k) - highest);
+  for (Index k = 0; k < count; k += kWide)
+    total += vector_at(scores + k) = exponential(vector_at(scores + k) - highest);
   return sum_of(total);
 }
 
@@ -52,25 +56,31 @@ inline ffi::Error paged_attend(ffi::ThreadPool pool, Floats keys, Floats values,
 
   in_parallel(pool, lanes * cache.heads, 2 * seen * cache.heads * (group + 4) * dim, [&](Index task) {
     const Index lane = task % lanes, head = task / lanes;
-    const int32_t *own = positions.typed_data() + lane * length, *listed = pages.typed_data() + lane * pages.dimensions()[1];
+    const int32_t *own = positions.typed_data() + lane * length,
+                  *listed = pages.typed_data() + lane * pages.dimensions()[1];
     const Index tokens = std::find(own, own + length, -1) - own, rows = tokens * group;
     if (!tokens) return;
     const Index live = own[tokens - 1] + 1, count = pieces(live, 4 * kWide) * 4 * kWide;
-    auto place = [&](Index row) { return (((lane * length + row / group) * cache.heads + head) * group + row % group) * dim; };
-    float *scores = scratch<struct PagedScores>(rows * (count + dim + 1)), *vectors = scores + rows * count, *totals = vectors + rows * dim;
+    auto place = [&](Index row) {
+      return (((lane * length + row / group) * cache.heads + head) * group + row % group) * dim;
+    };
+    float *scores = scratch<struct PagedScores>(rows * (count + dim + 1)), *vectors = scores + rows * count,
+          *totals = vectors + rows * dim;
 
     for (Index row = 0; row < rows; ++row) copy(queries.typed_data() + place(row), dim, vectors + row * dim);
     for (Index first = 0; first < live; first += size) {
       const float* page = keys.typed_data() + cache.start(listed[first / size], head);
-      multiply(rows, std::min(size, count - first), dim, [=](Index row, Index d) { return vectors[row * dim + d]; },
-               [=](Index d) { return page + d * size; }, [=](Index row) { return scores + row * count + first; });
+      multiply(
+          rows, std::min(size, count - first), dim, [=](Index row, Index d) { return vectors[row * dim + d]; },
+          [=](Index d) { return page + d * size; }, [=](Index row) { return scores + row * count + first; });
     }
     for (Index row = 0; row < rows; ++row) totals[row] = weigh(scores + row * count, own[row / group] + 1, count);
     std::fill_n(vectors, rows * dim, 0.f);
     for (Index first = 0; first < live; first += size) {
       const float* page = values.typed_data() + cache.start(listed[first / size], head);
-      multiply<true>(rows, dim, std::min(size, live - first), [=](Index row, Index k) { return scores[row * count + first + k]; },
-                     [=](Index k) { return page + k * dim; }, [=](Index row) { return vectors + row * dim; });
+      multiply<true>(
+          rows, dim, std::min(size, live - first), [=](Index row, Index k) { return scores[row * count + first + k]; },
+          [=](Index k) { return page + k * dim; }, [=](Index row) { return vectors + row * dim; });
     }
     for (Index row = 0; row < rows; ++row)
       for (Index d = 0; d < dim; d += kWide)

@@ -43,13 +43,15 @@ inline void by_panels(ffi::ThreadPool& pool, Matrix<const float> left, Matrix<co
 
         if (start + deep < depth) continue;
         if (out.across > 1) transpose(rows, width, sums, [=](Index j) { return &out(top, first + j); });
-        else for (Index i = 0; i < rows; ++i) copy(sums(i), width, &out(top + i, first));
+        else
+          for (Index i = 0; i < rows; ++i) copy(sums(i), width, &out(top + i, first));
       }
     }
   });
 }
 
-inline ffi::Error product(ffi::ThreadPool pool, Floats a, Floats b, Result c, bool transpose_left, bool transpose_right) {
+inline ffi::Error product(ffi::ThreadPool pool, Floats a, Floats b, Result c, bool transpose_left,
+                          bool transpose_right) {
   auto matrix = [](const Floats& x, bool transpose) {
     Matrix<const float> stored{x.typed_data(), x.dimensions()[0], x.dimensions()[1], x.dimensions()[1], 1};
     return transpose ? stored.transposed() : stored;

@@ -128,7 +128,8 @@ inline void multiply(Index rows, Index columns, Index depth, Left left, Right ri
     for (; column < columns; column += 4 * kWide) tiles<3, 4, kAdds>(0, rows, column, depth, left, right, out);
   if (vectors % 3 == 0)
     for (; column < columns; column += 3 * kWide) tiles<4, 3, kAdds>(0, rows, column, depth, left, right, out);
-  for (; column + 2 * kWide <= columns; column += 2 * kWide) tiles<6, 2, kAdds>(0, rows, column, depth, left, right, out);
+  for (; column + 2 * kWide <= columns; column += 2 * kWide)
+    tiles<6, 2, kAdds>(0, rows, column, depth, left, right, out);
   if (column < columns) tiles<6, 1, kAdds>(0, rows, column, depth, left, right, out);
 }
 

@@ -12,9 +12,14 @@ constexpr Index kQueries = 3 * kWide, kVectors = kQueries / kWide;
 class Block {
  public:
   Block(const Floats& queries, const Integers& ends, Index of_batch, Index head, Index block)
-      : length_(queries.dimensions()[1]), heads_(queries.dimensions()[2]), group_(queries.dimensions()[3]),
-        dim(queries.dimensions()[4]), rows(std::min(kQueries, length_ * group_ - block * kQueries)),
-        ends_(ends.typed_data() + of_batch * length_), keys_(scratch<Block, int32_t>(2 * length_)), places_(keys_ + length_) {
+      : length_(queries.dimensions()[1]),
+        heads_(queries.dimensions()[2]),
+        group_(queries.dimensions()[3]),
+        dim(queries.dimensions()[4]),
+        rows(std::min(kQueries, length_ * group_ - block * kQueries)),
+        ends_(ends.typed_data() + of_batch * length_),
+        keys_(scratch<Block, int32_t>(2 * length_)),
+        places_(keys_ + length_) {
     for (Index row = 0; row < kQueries; ++row) {
       const Index folded = block * kQueries + std::min(row, rows - 1);
       tokens_[row] = folded / group_;
@@ -28,23 +33,30 @@ class Block {
     first_key_ = (of_batch * length_ * heads_ + head) * dim;
   }
 
-  static Index blocks(const Floats& queries) { return pieces(queries.dimensions()[1] * queries.dimensions()[3], kQueries); }
+  static Index blocks(const Floats& queries) {
+    return pieces(queries.dimensions()[1] * queries.dimensions()[3], kQueries);
+  }
   Index query(Index row) const { return query_[row]; }
 
   // The block's rows of an array that is shaped as the queries are, as columns.
   void gather(const float* array, float* columns) const {
-    transpose(kQueries, dim, [&](Index row) { return array + query_[row] * dim; }, [=](Index d) { return columns + d * kQueries; });
+    transpose(
+        kQueries, dim, [&](Index row) { return array + query_[row] * dim; },
+        [=](Index d) { return columns + d * kQueries; });
   }
 
   void scatter(const float* columns, float* array) const {
-    transpose(dim, rows, [=](Index d) { return columns + d * kQueries; }, [&](Index row) { return array + query_[row] * dim; });
+    transpose(
+        dim, rows, [=](Index d) { return columns + d * kQueries; },
+        [&](Index row) { return array + query_[row] * dim; });
   }
 
   // The product of each listed row of `memory` with each of `columns`.
   void score(const float* memory, const float* columns, float* scores) const {
     const float* start = memory + first_key_;
-    tiles<4, kVectors, false>(0, count, 0, dim, [start, places = places_](Index k, Index d) { return start[places[k] + d]; },
-                              [=](Index d) { return columns + d * kQueries; }, [=](Index k) { return scores + k * kQueries; });
+    tiles<4, kVectors, false>(
+        0, count, 0, dim, [start, places = places_](Index k, Index d) { return start[places[k] + d]; },
+        [=](Index d) { return columns + d * kQueries; }, [=](Index k) { return scores + k * kQueries; });
   }
 
   void hide(float* scores) const {
@@ -64,9 +76,10 @@ class Block {
     const float* start = memory + first_key_;
     std::fill_n(columns, dim * kQueries, 0.f);
     for (Index first = 0; first < count; first += kKeysAtOnce)
-      tiles<4, kVectors, true>(0, dim, 0, std::min(kKeysAtOnce, count - first),
-                               [start, places = places_ + first](Index d, Index k) { return start[places[k] + d]; },
-                               [=](Index k) { return weights + (first + k) * kQueries; }, [=](Index d) { return columns + d * kQueries; });
+      tiles<4, kVectors, true>(
+          0, dim, 0, std::min(kKeysAtOnce, count - first),
+          [start, places = places_ + first](Index d, Index k) { return start[places[k] + d]; },
+          [=](Index k) { return weights + (first + k) * kQueries; }, [=](Index d) { return columns + d * kQueries; });
   }
 
   // Adds to each listed row of `memory` the block's rows of `array`, with that key's weights.
@@ -74,9 +87,11 @@ class Block {
     float* own = scratch<struct Rows>(rows * dim);
     for (Index row = 0; row < rows; ++row) copy(array + query_[row] * dim, dim, own + row * dim);
     for (Index first = 0; first < count; first += kKeysAtOnce)
-      multiply<true>(std::min(kKeysAtOnce, count - first), dim, rows, [=](Index k, Index row) { return weights[(first + k) * kQueries + row]; },
-                     [own, dim = dim](Index row) { return own + row * dim; },
-                     [start = memory + first_key_, places = places_ + first](Index k) { return start + places[k]; });
+      multiply<true>(
+          std::min(kKeysAtOnce, count - first), dim, rows,
+          [=](Index k, Index row) { return weights[(first + k) * kQueries + row]; },
+          [own, dim = dim](Index row) { return own + row * dim; },
+          [start = memory + first_key_, places = places_ + first](Index k) { return start + places[k]; });
   }
 
  private:
@@ -98,7 +113,8 @@ inline ffi::Error tree_forward(ffi::ThreadPool pool, Floats queries, Floats keys
   const Index heads = keys.dimensions()[2], blocks = Block::blocks(queries);
   in_parallel(pool, keys.dimensions()[0] * heads * blocks, 256 * queries.element_count(), [&](Index task) {
     const Block block(queries, ends, task / blocks / heads, task / blocks % heads, task % blocks);
-    float *columns = scratch<struct Forward>((block.dim + block.count) * kQueries), *scores = columns + block.dim * kQueries;
+    float *columns = scratch<struct Forward>((block.dim + block.count) * kQueries),
+          *scores = columns + block.dim * kQueries;
     block.gather(queries.typed_data(), columns);
     block.score(keys.typed_data(), columns, scores);
     block.hide(scores);
@@ -115,14 +131,16 @@ inline ffi::Error tree_forward(ffi::ThreadPool pool, Floats queries, Floats keys
     each(columns, block.dim, [&](Vector& output, Index j) { output /= totals[j]; });
     block.scatter(columns, outputs->typed_data());
     for (Index row = 0; row < block.rows; ++row)
-      log_totals->typed_data()[block.query(row)] = peaks[row / kWide][row % kWide] + __builtin_logf(totals[row / kWide][row % kWide]);
+      log_totals->typed_data()[block.query(row)] =
+          peaks[row / kWide][row % kWide] + __builtin_logf(totals[row / kWide][row % kWide]);
   });
   return ffi::Error::Success();
 }
 
 // The gradients of keys and values have a leading axis of parts, which take the blocks in turn, to be summed later.
 inline ffi::Error tree_backward(ffi::ThreadPool pool, Floats queries, Floats keys, Floats values, Integers ends,
-                                Floats outputs, Floats log_totals, Floats d_outputs, Result d_queries, Result d_keys, Result d_values) {
+                                Floats outputs, Floats log_totals, Floats d_outputs, Result d_queries, Result d_keys,
+                                Result d_values) {
   const Index heads = keys.dimensions()[2], parts = d_keys->dimensions()[0];
   std::fill_n(d_keys->typed_data(), d_keys->element_count(), 0.f);
   std::fill_n(d_values->typed_data(), d_values->element_count(), 0.f);
@@ -130,7 +148,7 @@ inline ffi::Error tree_backward(ffi::ThreadPool pool, Floats queries, Floats key
     const Index part = task % parts, of_part = part * keys.element_count();
     for (Index index = part; index < Block::blocks(queries); index += parts) {
       const Block block(queries, ends, task / parts / heads, task / parts % heads, index);
-      float *columns = scratch<struct Backward>((block.dim + 2 * block.count) * kQueries);
+      float* columns = scratch<struct Backward>((block.dim + 2 * block.count) * kQueries);
       float *weights = columns + block.dim * kQueries, *d_scores = weights + block.count * kQueries;
       float normaliser[kQueries], centre[kQueries];
       for (Index row = 0; row < kQueries; ++row) {
