@@ -85,7 +85,7 @@ def architecture(settings: Model, tokenizer: Tokenizer) -> Architecture:
     return shape
 
 
-def _attention(wanted: str, platform: str, shape: Architecture, dtype: jax.typing.DTypeLike) -> str:
+def _attention(wanted: str, platform: str, shape: Architecture, dtype: jnp.dtype) -> str:
     if wanted == "cpu" and (fault := cpu.fault(shape, dtype) if platform == "cpu" else f"this is a {platform.upper()}"):
         raise UserError(f'The kernels of Model.attention = "cpu" cannot be used: {fault}. Set it to "auto".')
     if wanted != "auto":
