@@ -99,7 +99,7 @@ class EvoAgent:
         return list(successes.values())[-_MOST_SUCCESSES:]
 
     def lessons(self, shown: Shown, others: Sequence[Shown], rng: random.Random) -> Iterator[tuple[int, Lesson]]:
-        """A subtask is the reply at a milestone. Some of those shown are another episode's, as a plan is a guess."""
+        """A subtask is the reply at a milestone. Drafts are shown other episodes', which tell no more than a plan can."""
 
         def subtasks(of: Shown, start: int = 0) -> list[str]:
             return list(dict.fromkeys(move.reply for at, move in of.milestones.items() if at >= start))
@@ -111,7 +111,10 @@ class EvoAgent:
             remembered = [{"goal": it.goal, "subtasks": subtasks(it)} for it in rng.choice(([], alike, alike, alike))]
             if left := subtasks(shown, index):
                 yield index, Lesson("consider", subtask_request(shown.goal, remembered), "\n".join(left))
-        guesses = [subtask for other in alike for subtask in subtasks(other)] or [shown.goal]
-        for index in range(len(shown.moves)):
-            aim = rng.choice([*subtasks(shown, index)[:1] * 3, rng.choice(guesses)])
-            yield index, Lesson("draft", subtask_note(aim))
+        for index in range(len(shown.moves)) if alike else ():
+            reached, guesses = (
+                {move.reply for move in shown.moves[:index]},
+                subtasks(rng.choice([*alike[:1] * 2, *alike])),
+            )
+            left = [subtask for subtask in guesses if subtask not in reached] or [shown.goal]
+            yield index, Lesson("draft", subtask_note(left[0] if rng.random() < 0.7 else rng.choice(left)))
