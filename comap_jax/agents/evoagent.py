@@ -99,7 +99,7 @@ class EvoAgent:
         return list(successes.values())[-_MOST_SUCCESSES:]
 
     def lessons(self, shown: Shown, others: Sequence[Shown], rng: random.Random) -> Iterator[tuple[int, Lesson]]:
-        """A subtask is the reply at a milestone. Drafts are shown other episodes', which tell no more than a plan can."""
+        """A subtask is the reply at a milestone. Drafts are shown others', which know no more than a plan can."""
 
         def subtasks(of: Shown, start: int = 0) -> list[str]:
             return list(dict.fromkeys(move.reply for at, move in of.milestones.items() if at >= start))

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import itertools
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,6 +21,8 @@ from comap_jax.sampling.speculation import Odds
 _FEWEST_LANES = 8
 _COPIES_A_CALL = 256
 _MOST_ANSWERS = 1024
+#: A call this full is sent without waiting for the requests that will follow from the last one.
+_FULL_ENOUGH = 0.75
 #: What one more token in a lane costs, as a share of a plain step. An accelerator's step mostly waits for memory.
 _CPU_COST, _ACCELERATOR_COST = 0.3, 0.03
 
@@ -50,6 +52,16 @@ class Batching:
         return -(-self.cache_tokens // size) if self.cache_tokens else self.slots * -(-length // size)
 
 
+class _Writing(NamedTuple):
+    """A call that has been sent to the device."""
+
+    jobs: list[Progress]
+    guesses: list[Sequence[int]]
+    width: int
+    outputs: list[Any]
+    alternatives: Any
+
+
 class Sampler:
     """Takes requests, and works on them a batch at a time. `variables` are fixed for its life.
 
@@ -70,6 +82,7 @@ class Sampler:
         self._odds = Odds(_CPU_COST if model.execution.platform == "cpu" else _ACCELERATOR_COST)
         self._waiting, self._reading, self._writing = list[Progress](), collections.deque[Progress](), list[Progress]()
         self._pieces = 0
+        self._under_way: _Writing | None = None
         #: A greedy request always has the same answer. These are the latest answers, and who else waits for one.
         self._answers, self._askers = collections.OrderedDict[Hashable, Completion](), dict[Hashable, list[int]]()
         self._answered: list[tuple[int, Completion]] = []
@@ -107,10 +120,13 @@ class Sampler:
         if self._answered or not self.load:
             finished, self._answered = self._answered, []
             return finished
-        self._copy()
-        reads = self._pieces / self._batching.prefill_lanes >= min(1.0, len(self._writing) / self._lanes)
-        finished = self._read() if reads else self._write()
-        if reads or finished:
+        wrote = self._under_way or self._launch()
+        self._under_way, ended = None, self._accept(wrote) if wrote else []
+        # The device goes on while the host deals with those that ended, unless the call would want them to fill it.
+        while ended and not self._under_way and self.load >= _FULL_ENOUGH:
+            self._under_way = self._launch()
+        finished = [pair for job in ended for pair in self._complete(job)]
+        if ended or not wrote:
             waiting, self._waiting = self._waiting, []
             for job in waiting:
                 self._admit(job)
@@ -133,6 +149,14 @@ class Sampler:
         self._pieces += len(range(job.cached, len(job.to_read), piece))
         return (self._reading if job.cached < len(job.to_read) else self._writing).append(job)
 
+    def _launch(self) -> _Writing | None:
+        """Starts the fuller kind of call, and does not wait for it."""
+        self._copy()
+        if self._pieces / self._batching.prefill_lanes < min(1.0, len(self._writing) / self._lanes):
+            return self._write()
+        self._read()
+        return None
+
     def _copy(self) -> None:
         if self._cache is None:
             self._cache = self._programs.allocate()
@@ -142,7 +166,7 @@ class Sampler:
             pairs[: len(own)] = own
             self._cache = self._programs.copy(self._cache, pairs, np.int32(len(own)))
 
-    def _read(self) -> list[tuple[int, Completion]]:
+    def _read(self) -> None:
         width, pieces = self._batching.prefill_length, list[tuple[int, int, Progress]]()
         while self._reading and len(pieces) < self._batching.prefill_lanes:
             job = self._reading[0]
@@ -165,9 +189,8 @@ class Sampler:
             self.tokens_read += stop - start
         self._pieces -= len(pieces)
         self._cache = self._programs.read(self._variables, self._cache, lanes)
-        return []
 
-    def _write(self) -> list[tuple[int, Completion]]:
+    def _write(self) -> _Writing:
         jobs, most = sorted(self._writing[: self._lanes], key=lambda job: -job.cached), self._batching.speculation
         guesses = [job.guess(most) for job in jobs]
         width = 1 + most if self._odds.favour(list(map(len, guesses)), 1 + most) else 1
@@ -181,7 +204,11 @@ class Sampler:
         lengths = lanes.whole[:, START] + lanes.whole[:, COUNT]
         self.counts.update(calls=1, lanes=len(lengths), busy_lanes=len(jobs), live_keys=int(lengths.sum()))
         self.counts.update(keys=keys_read(lengths - 1, self.model.execution))
+        return _Writing(jobs, guesses, width, outputs, alternatives)
 
+    def _accept(self, call: _Writing) -> list[Progress]:
+        """Waits for the call, and returns the jobs that it finished."""
+        jobs, guesses, width, outputs, alternatives = call
         if any(job.request.alternatives for job in jobs):
             for job, *own in zip(jobs, *(np.asarray(x).tolist() for x in alternatives), strict=False):
                 job.alternatives += [dict(zip(*own, strict=True))] if job.request.alternatives else []
@@ -199,7 +226,7 @@ class Sampler:
 
         finished = [job for job in jobs if job.is_finished]
         self._writing[: len(jobs)] = itertools.filterfalse(set(finished).__contains__, self._writing[: len(jobs)])
-        return [pair for job in finished for pair in self._complete(job)]
+        return finished
 
     def _complete(self, job: Progress) -> list[tuple[int, Completion]]:
         held = job.to_read + spelt((job.request.prompt[-1], *job.tokens[:-1]))

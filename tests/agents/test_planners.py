@@ -107,6 +107,6 @@ def test_the_controller_prefers_reaching_a_subtask_sooner(bench, embedder):
 def test_the_planner_reads_how_similar_tasks_were_solved(bench, embedder):
     stage = Stage(bench, in_turn("go sink"), agent=EvoAgent())
     memory = stage.learn(played(bench, *SOLUTION), played(bench, "dance"))["agent"]
-    assert memory == [{"goal": GOAL, "subtasks": ["Put onion in basket."]}]
+    assert memory == [{"goal": GOAL, "subtasks": ["Took onion from pantry.", "Put onion in basket."]}]
     stage.play()
     assert f"{GOAL}\nPut onion in basket." in stage.policy.heard[0][0]
