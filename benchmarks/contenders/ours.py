@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import random
 import resource
+import timeit
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,6 +23,7 @@ from comap_jax.data.rows import Batch
 from comap_jax.experiment.settings import Env, Evaluation, Experiment, Model
 from comap_jax.models import flops
 from comap_jax.models.config import PRESETS, Lora
+from comap_jax.models.kernels import cpu
 from comap_jax.models.tokenizer import Tokenizer
 from comap_jax.objectives import advantages
 from comap_jax.objectives.objective import Objective
@@ -92,6 +94,14 @@ def batches_of(episodes: Sequence[Episode], prompts: Prompts, packing: Packing, 
     return list(pack(map(examples, episodes), OBJECTIVE.layout, packing, devices))
 
 
+def _kernel_rate(backbone: Backbone, size: int = 1536) -> float:
+    """The limit must not be lower than what our own product reaches."""
+    if not backbone.model.execution.native:
+        return 0.0
+    product, matrix = jax.jit(cpu.linear), jax.numpy.ones((size, size))
+    return 2 * size**3 / min(timeit.repeat(lambda: product(matrix, matrix).block_until_ready(), number=1, repeat=6))
+
+
 def measure(
     workload: Workload, foresight: bool = True, train: bool = True, slots: int | None = None, **of_env: Any
 ) -> dict[str, Any]:
@@ -132,7 +142,7 @@ def measure(
     return watch | {
         "waiting_share": usage["environment_seconds"] / usage["seconds"],
         "peak_memory_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
-        "matmul_flops_per_second": flops.peak_flops(backbone.model.dtype),
+        "matmul_flops_per_second": max(flops.peak_flops(backbone.model.dtype), _kernel_rate(backbone)),
         "architecture": dataclasses.asdict(backbone.model.shape),
     }
 

@@ -109,4 +109,4 @@ def test_the_planner_reads_how_similar_tasks_were_solved(bench, embedder):
     memory = stage.learn(played(bench, *SOLUTION), played(bench, "dance"))["agent"]
     assert memory == [{"goal": GOAL, "subtasks": ["Took onion from pantry.", "Put onion in basket."]}]
     stage.play()
-    assert f"{GOAL}\nPut onion in basket." in stage.policy.heard[0][0]
+    assert f"{GOAL}\nTook onion from pantry.\nPut onion in basket." in stage.policy.heard[0][0]
