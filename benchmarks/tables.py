@@ -43,6 +43,17 @@ def comparison(variants: dict[str, list[Result]]) -> str:
     return tables.markdown([tables.HEADINGS[index] for index in kept], ([row[index] for index in kept] for row in rows))
 
 
+def against_controls(variants: dict[str, list[Result]]) -> str:
+    """Each variant that has a NAME_control, with its paired difference from that."""
+
+    def row(name: str) -> list[str]:
+        control, *_, own = map(tables.cells, compare({it: variants[it] for it in (f"{name}_control", name)}))
+        return [name, own[1], own[2], control[1], control[2], own[3]]
+
+    headings = ["Method", "Success, %", "Each seed", "Its control, %", "Each seed", "Difference [95% interval]"]
+    return tables.markdown(headings, (row(name) for name in variants if f"{name}_control" in variants))
+
+
 def first_to_reach(runs: Sequence[Result], path: str, level: float) -> int:
     """The first round in which a score's mean is at least `level`."""
     return next(number for number in range(len(runs[0].rounds)) if mean(runs, path, number) >= level)
@@ -77,9 +88,8 @@ def origin(variants: dict[str, list[Result]]) -> str:
 
 def page() -> str:
     environment = jinja2.Environment(undefined=jinja2.StrictUndefined, trim_blocks=True, keep_trailing_newline=True)
-    environment.globals |= {
-        it.__name__: it for it in (measured, experiment, mean, first_to_reach, comparison, by_round, origin)
-    }
+    functions = (measured, experiment, mean, first_to_reach, comparison, against_controls, by_round, origin)
+    environment.globals |= {function.__name__: function for function in functions}
     environment.filters |= {"percent": "{:.1%}".format, "mean": mean}
     return environment.from_string(pathlib.Path(__file__).with_name("results.md.jinja").read_text()).render()
 
