@@ -145,9 +145,9 @@ def test_the_experts_thought_is_imitated_only_if_there_is_a_budget_for_it(bench)
         return [prompts.sampled(it.tokens, ()).text for one in decisions for it in ExpertAction().examples(one)]
 
     assert taught(0)[-2:] == ["go basket", "put onion"]
-    assert taught(64)[0].startswith("Thought: I need onion, seen: nowhere\nAction: go ")
+    assert taught(64)[0].startswith("Thought: I need onion unseen\nAction: go ")
     assert taught(64)[-3:-1] == [
-        "Thought: I need onion, seen: pantry\nAction: take onion",
+        "Thought: I need onion here\nAction: take onion",
         "Thought: I hold onion for basket\nAction: go basket",
     ]
 
