@@ -16,6 +16,8 @@ import pytest
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Importing the official ALFWorld engine sets ALFWORLD_DATA, whether or not there are games.
 GIVEN = dict(os.environ)
+needs_a_compiler = pytest.mark.skipif(not shutil.which("c++"), reason="The CPU's kernels need a C++ compiler")
+CPU_KERNELS = pytest.param("cpu", marks=needs_a_compiler)
 
 
 def data_folder(variable):

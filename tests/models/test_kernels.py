@@ -8,6 +8,7 @@ import pytest
 from comap_jax.models.config import preset
 from comap_jax.models.kernels import blocks, cpu, cudnn, pallas
 from tests.bench import assert_trees_close
+from tests.conftest import CPU_KERNELS, needs_a_compiler
 
 
 def random_forest(rng, length):
@@ -33,7 +34,7 @@ KERNELS = {
 
 
 @pytest.mark.parametrize("length", [50, pytest.param(320, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.parametrize("kernel", [CPU_KERNELS if name == "cpu" else name for name in KERNELS])
 def test_a_kernel_equals_dense_attention_in_values_and_gradients(kernel, length):
     rng = np.random.default_rng(length)
     ends, masks = map(np.stack, zip(*(random_forest(rng, length) for _ in range(3)), strict=True))
@@ -53,7 +54,7 @@ def test_a_kernel_equals_dense_attention_in_values_and_gradients(kernel, length)
     assert_trees_close(jax.jit(lambda: with_gradients(ours))(), jax.jit(lambda: with_gradients(dense))(), 1e-4)
 
 
-@pytest.mark.parametrize("kernel", ["blocks", "cpu", "pallas"])
+@pytest.mark.parametrize("kernel", ["blocks", CPU_KERNELS, "pallas"])
 def test_a_block_that_no_query_sees_is_never_read(kernel):
     """Masking would not do: a NaN in a value survives its zero weight."""
     ends, ones = jnp.repeat(jnp.array([[128, 256]]), 128, axis=1), jnp.ones((1, 1, 256, 8))
@@ -70,6 +71,7 @@ def test_the_trial_of_a_kernel_passes_a_right_one_and_fails_a_causal_one():
     assert not cudnn.works(preset("micro"), jnp.bfloat16)
 
 
+@needs_a_compiler
 @pytest.mark.parametrize("sizes", [(1, 1, 1), (7, 33, 21), (16, 64, 200), (100, 1601, 40), (1000, 8, 50), (9, 900, 1)])
 def test_the_cpus_product_and_its_gradients_equal_numpys(sizes):
     (count, inputs, outputs), rng = sizes, np.random.default_rng(0)

@@ -16,6 +16,7 @@ from comap_jax.objectives.objective import Objective
 from comap_jax.run.backbone import Backbone
 from comap_jax.training.step import TrainState, gradients_of
 from tests.bench import EVERY_TERM, assert_trees_close, randomised
+from tests.conftest import needs_a_compiler
 
 
 def test_each_role_samples_from_the_model_that_it_trains(bench, tmp_path):
@@ -41,6 +42,7 @@ def test_flops_are_six_for_each_weight_and_token_when_all_are_trained(bench):
     assert useful_flops(bench.model.shape, tokens=10, keys=0, targets=10, trains="params") == 60 * matrices
 
 
+@needs_a_compiler
 def test_with_no_compiler_a_cpu_uses_xla_and_asking_for_the_kernels_says_why_not(bench, monkeypatch):
     def attention(wanted):
         mesh = Mesh(1, 1, 1).build(jax.devices()[:1])
@@ -55,6 +57,7 @@ def test_with_no_compiler_a_cpu_uses_xla_and_asking_for_the_kernels_says_why_not
         attention("cpu")
 
 
+@needs_a_compiler
 def test_the_cpus_kernels_give_xlas_gradients_for_every_term(bench, gradients):
     model, batch = bench.model.clone(execution=Execution(attention="cpu")), bench.batch()
     state = TrainState(bench.weights, bench.teachers, {})

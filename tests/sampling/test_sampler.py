@@ -21,6 +21,7 @@ from comap_jax.sampling.choice import choose
 from comap_jax.sampling.requests import Request
 from comap_jax.sampling.sampler import Sampler
 from tests.bench import BATCHING, randomised
+from tests.conftest import CPU_KERNELS
 
 #: A stop token that never comes, so that a greedy request is not answered from memory.
 ANOTHER_QUESTION = frozenset({-1})
@@ -77,7 +78,7 @@ def test_cached_equals_uncached_through_branches_rewinds_and_new_episodes(bench,
             trunks[request.slot] = request.prompt + completion.tokens * (turn % 2)
 
 
-@pytest.fixture(scope="module", params=["blocks", "cpu"])
+@pytest.fixture(scope="module", params=["blocks", CPU_KERNELS])
 def adapted(bench, request):
     """A backbone whose roles differ in their adapters, and each role's variables."""
     backbone = Backbone(Model(), bench.tokenizer, Mesh(1, 1, 1).build(jax.devices()[:1]), bench.model.shape)
