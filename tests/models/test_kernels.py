@@ -59,7 +59,8 @@ def test_a_block_that_no_query_sees_is_never_read(kernel):
     """Masking would not do: a NaN in a value survives its zero weight."""
     ends, ones = jnp.repeat(jnp.array([[128, 256]]), 128, axis=1), jnp.ones((1, 1, 256, 8))
     output = KERNELS[kernel](ones, ones, ones.at[:, :, :128].set(jnp.nan), ends)
-    np.testing.assert_allclose(output[:, :, 144:], 1, atol=1e-6)
+    first = 144 if kernel == "cpu" else 128  # Its blocks hold 24 queries, and one straddles the two trees.
+    np.testing.assert_allclose(output[:, :, first:], 1, atol=1e-6)
 
 
 def test_the_trial_of_a_kernel_passes_a_right_one_and_fails_a_causal_one():
