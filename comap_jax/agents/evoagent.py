@@ -112,9 +112,7 @@ class EvoAgent:
             if left := subtasks(shown, index):
                 yield index, Lesson("consider", subtask_request(shown.goal, remembered), "\n".join(left))
         for index in range(len(shown.moves)) if alike else ():
-            reached, guesses = (
-                {move.reply for move in shown.moves[:index]},
-                subtasks(rng.choice([*alike[:1] * 2, *alike])),
-            )
+            reached = {move.reply for move in shown.moves[:index]}
+            guesses = subtasks(rng.choice([alike[0], alike[0], *alike]))
             left = [subtask for subtask in guesses if subtask not in reached] or [shown.goal]
             yield index, Lesson("draft", subtask_note(left[0] if rng.random() < 0.7 else rng.choice(left)))

@@ -86,8 +86,10 @@ def architecture(settings: Model, tokenizer: Tokenizer) -> Architecture:
 
 
 def _attention(wanted: str, platform: str, shape: Architecture, dtype: jnp.dtype) -> str:
-    if wanted == "cpu" and (fault := cpu.fault(shape, dtype) if platform == "cpu" else f"this is a {platform.upper()}"):
-        raise UserError(f'The kernels of Model.attention = "cpu" cannot be used: {fault}. Set it to "auto".')
+    if wanted == "cpu":
+        fault = cpu.fault(shape, dtype) if platform == "cpu" else f"this is a {platform.upper()}"
+        if fault:
+            raise UserError(f'The kernels of Model.attention = "cpu" cannot be used: {fault}. Set it to "auto".')
     if wanted != "auto":
         return wanted
     if platform == "cpu":

@@ -94,7 +94,7 @@ class Demonstrations:
             self._context.actor(prompts), agent=React(), decoding=self._experiment.decoding, predict_actions=False
         )
 
-        tutor = self.tutor
+        tutor = self.tutor  # It plays its demonstrations now, since a job cannot wait for others.
 
         async def demonstrate(slot: Slot, task: str, seed: str, group: int) -> Episode:
             if self.by_the_model:

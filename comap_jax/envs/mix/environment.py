@@ -54,12 +54,14 @@ class Mix(Environment):
 
     def weighted(self, tasks: Sequence[str]) -> Sequence[str]:
         """A part with too few tasks for its weight repeats them."""
-        by_label = collections.defaultdict(list)
+        own_ids = collections.defaultdict(list)
         for task in tasks:
             label, _, own = task.partition("/")
-            by_label[label].append(own)
-        for label, listed in by_label.items():
-            listed[:] = [f"{label}/{task}" for task in self._parts[label].env.weighted(listed)]
+            own_ids[label].append(own)
+        by_label = {
+            label: [f"{label}/{task}" for task in self._parts[label].env.weighted(ids)]
+            for label, ids in own_ids.items()
+        }
         weights = {label: self._parts[label].weight for label in by_label if self._parts[label].weight}
         scale = max(len(by_label[label]) / weight for label, weight in weights.items())
         scale = min(scale, _MOST_LISTED / sum(weights.values()))
