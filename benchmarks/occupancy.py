@@ -71,7 +71,7 @@ def counts(seed: int) -> dict[str, float]:
     with Pool(functools.partial(envs.make, "household"), workers=0) as pool:
         scheduler = Scheduler(dict.fromkeys(ROLES, sampler), pool, experiment.batching.slots)
         speed = sampling_speed(scheduler, sum(scheduler.run(jobs)))
-    mean_lanes = sampler.counts["busy_lanes"] / sampler.counts["calls"]
+    mean_lanes = sampler.counts["busy_lanes"] / sampler.counts["passes"]
     return {name: speed[name] for name in ("lanes_decoding", "live_cache_reads")} | {"mean_lanes": mean_lanes}
 
 

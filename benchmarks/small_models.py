@@ -42,7 +42,7 @@ def speculation(workdir: pathlib.Path) -> dict[str, float]:
     ours, plain = imagine(), imagine("Batching.speculation = 0")
     return {
         "vs_no_speculation": ours["steps_per_second"] / plain["steps_per_second"],
-        "fewer_calls": plain["world_model_calls"] / ours["world_model_calls"],
+        "fewer_passes": plain["passes"] / ours["passes"],
         "steps_per_second": ours["steps_per_second"],
     }
 

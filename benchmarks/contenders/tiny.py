@@ -82,8 +82,8 @@ class Tiny:
         jobs = [functools.partial(imagine, task=task, opening=text, seed=task) for task, text in openings.items()]
         played, seconds, self.scheduler = self._timed(jobs)
         steps = sum(len(transcript.steps) for transcript, _ in played)
-        calls = self.scheduler.samplers["world_model"].counts["calls"]
-        return {"steps": steps, "steps_per_second": steps / seconds, "world_model_calls": calls}
+        passes = self.scheduler.samplers["world_model"].counts["passes"]
+        return {"steps": steps, "steps_per_second": steps / seconds, "passes": passes}
 
     def train(self, episodes: Sequence[Any], rows: str | None = None) -> dict[str, float]:
         """On the actions and outcomes of these episodes, packing included. The rows are saved to the file `rows`."""

@@ -97,9 +97,9 @@ def copy_pages(cache: Cache, pairs: Int[Array, "most source_copy"], count: Int[A
     return jax.lax.fori_loop(0, count, copy, cache)
 
 
-def keys_read(last_positions: Int[np.ndarray, " lanes"], execution: Execution) -> int:
+def keys_read(last_positions: Int[np.ndarray, "passes lanes"], execution: Execution) -> int:
     """How many places of the cache `CachedAttention` reads in a layer, live or not."""
-    group = math.gcd(len(last_positions), _GROUP)
+    group = math.gcd(last_positions.shape[1], _GROUP)
     size, group = (cpu.KEYS_AT_ONCE, 1) if execution.native else (page_size(execution), group)
     return int((last_positions.reshape(-1, group).max(1) // size + 1).sum()) * group * size
 

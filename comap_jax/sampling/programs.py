@@ -15,8 +15,10 @@ from comap_jax.sampling.cache import Cache, CachedAttention, copy_pages, empty_c
 from comap_jax.sampling.choice import ALTERNATIVES, choose, likeliest
 
 #: The columns of `Lanes.whole` and of `Lanes.real` that come before those for each token.
-START, COUNT, ADAPTER, WANTS_ALTERNATIVES, TOKENS = range(5)
+START, COUNT, ADAPTER, WANTS_ALTERNATIVES, STOP, TOKENS = range(6)
 TEMPERATURE, TOP_P, UNIFORMS = range(3)
+#: A burst ends once no more than this share of the lanes that began it are still writing.
+_WORTH_GOING_ON = 0.6
 
 
 class Lanes(NamedTuple):
@@ -39,10 +41,19 @@ class Lanes(NamedTuple):
         return self.real.shape[1] - UNIFORMS
 
 
+class Written(NamedTuple):
+    tokens: Int[Array, "lanes width"]
+    log_probs: Float[Array, "lanes width"]
+    #: These two are of a lane's first token alone. The alternatives are the likeliest, with their log-probabilities.
+    p: Float[Array, " lanes"]
+    alternatives: tuple[Array, ...] = ()
+
+
 class Programs(NamedTuple):
     allocate: Any
     read: Any
     write: Any
+    burst: Any
     copy: Any
 
 
@@ -55,13 +66,12 @@ def programs(model: qwen3.Qwen3, pages: int, adapters: int) -> Programs:
         model.execution.platform,
     )
     where = mesh and sharding.named("cache", jax.eval_shape(allocate).keys.shape, mesh)
-    read, write = (functools.partial(function, model, adapters) for function in (_read, _write))
-    return Programs(
-        jax.jit(allocate, out_shardings=where),
-        compilation.jit(read, platform, donate_argnums=1),
-        compilation.jit(write, platform, donate_argnums=1),
-        jax.jit(copy_pages, donate_argnums=0, out_shardings=where),
+    read, write, burst = (
+        compilation.jit(functools.partial(function, model, adapters), platform, donate_argnums=1)
+        for function in (_read, _write, _burst)
     )
+    copy = jax.jit(copy_pages, donate_argnums=0, out_shardings=where)
+    return Programs(jax.jit(allocate, out_shardings=where), read, write, burst, copy)
 
 
 def _forward(model: qwen3.Qwen3, adapters: int, variables: qwen3.Variables, cache: Cache, lanes: Lanes) -> Any:
@@ -79,10 +89,10 @@ def _read(model: qwen3.Qwen3, adapters: int, variables: qwen3.Variables, cache: 
 
 def _write(
     model: qwen3.Qwen3, adapters: int, variables: qwen3.Variables, cache: Cache, lanes: Lanes
-) -> tuple[Cache, Array, Array, Array, tuple[Array, Array]]:
-    """The token chosen after each one read and its log-probability. For the first alone, also p and alternatives.
+) -> tuple[Cache, Written]:
+    """The token chosen after each one read.
 
-    Top-p is costly, so it too applies to the first alone: a request that needs it has no guesses checked.
+    Top-p is costly, so it applies to the first alone: a request that needs it has no guesses checked.
     """
     hidden, cache = _forward(model, adapters, variables, cache, lanes)
     (count, width), whole, real = hidden.shape[:2], jnp.asarray(lanes.whole), jnp.asarray(lanes.real)
@@ -99,4 +109,29 @@ def _write(
     p = jax.nn.sigmoid(qwen3.revise_logit(hidden[:, 0], variables["head"]))
     nothing = jnp.zeros((count, ALTERNATIVES), jnp.int32), jnp.zeros((count, ALTERNATIVES))
     alternatives = jax.lax.cond(whole[:, WANTS_ALTERNATIVES].any(), likeliest, lambda _: nothing, logits[:, 0])
-    return cache, chosen[0], chosen[1], p, alternatives
+    return cache, Written(chosen[0], chosen[1], p, alternatives)
+
+
+def _burst(
+    model: qwen3.Qwen3, adapters: int, variables: qwen3.Variables, cache: Cache, lanes: Lanes
+) -> tuple[Cache, Written]:
+    """Each lane reads what it has just written, for `COUNT` tokens or up to its `STOP`. The tokens after are -1."""
+    (pages, whole, real), width = jax.tree.map(jnp.asarray, lanes), lanes.width
+    begun, count = whole[:, COUNT] > 0, len(whole)
+
+    def step(state: tuple[Any, ...]) -> tuple[Any, ...]:
+        index, writing, last, cache, so_far = state
+        header = whole[:, :TOKENS].at[:, START].add(index).at[:, COUNT].set(writing)
+        own = [header, last, whole[:, TOKENS + width + index]], [real[:, :UNIFORMS], real[:, UNIFORMS + index]]
+        cache, new = _write(model, adapters, variables, cache, Lanes._make([pages, *map(jnp.column_stack, own)]))
+        last = new.tokens[:, 0]
+        so_far = Written(
+            so_far.tokens.at[:, index].set(jnp.where(writing, last, -1)),
+            so_far.log_probs.at[:, index].set(new.log_probs[:, 0]),
+            jnp.where(index == 0, new.p, so_far.p),
+        )
+        return index + 1, writing & (index + 1 < whole[:, COUNT]) & (last != whole[:, STOP]), last, cache, so_far
+
+    nothing = Written(jnp.full((count, width), -1), jnp.zeros((count, width)), jnp.zeros(count))
+    start = 0, begun, whole[:, TOKENS], cache, nothing
+    return jax.lax.while_loop(lambda state: state[1].sum() > _WORTH_GOING_ON * begun.sum(), step, start)[-2:]

@@ -73,18 +73,19 @@ class Progress:
             return list(map(ord, self.guesser.ahead[:most]))
         return self.request.forced[written : written + most] if self._looks_ahead else ()
 
-    def row(self, guess: Sequence[int], width: int) -> tuple[list[int], list[float]]:
-        """Its lane of a writing call."""
+    def row(self, guess: Sequence[int], width: int, bursts: bool) -> tuple[list[int], list[float]]:
+        """Its lane of a writing call. A burst knows one of its stops, and what it writes past another is dropped."""
         request, written, blank = self.request, len(self.tokens), [0] * width
         read = [self.tokens[-1] if written else request.prompt[-1], *guess, *blank][:width]
         forced = [*request.forced[written : written + width], *[-1] * width][:width]
         while self._random and len(self._uniforms) < written + width:
             self._uniforms.append(self._random.random())
-        whole = [self.cached, 1 + len(guess), self.adapter, request.alternatives, *read, *forced]
+        count = min(width, request.max_tokens - written) if bursts else 1 + len(guess)
+        whole = [self.cached, count, self.adapter, request.alternatives, max(request.stops, default=-1), *read, *forced]
         return whole, [request.temperature, request.top_p, *(self._uniforms[written : written + width] or blank)]
 
     def accept(self, guess: Sequence[int], tokens: list[int], log_probs: list[float]) -> int:
-        """Keeps the tokens up to the first that was not guessed, and returns their count."""
+        """Keeps the tokens up to the first that is not what was read in its place, and returns their count."""
         count, stops = 1, self.request.stops
         while count <= len(guess) and tokens[count - 1] == guess[count - 1] and tokens[count - 1] not in stops:
             count += 1

@@ -13,9 +13,9 @@ from comap_jax.models import qwen3
 from comap_jax.models.flops import useful_flops
 from comap_jax.sampling.cache import Cache, keys_read, page_size
 from comap_jax.sampling.pages import Pages, spelt
-from comap_jax.sampling.programs import COUNT, START, TOKENS, Lanes, programs
+from comap_jax.sampling.programs import COUNT, START, TOKENS, WANTS_ALTERNATIVES, Lanes, Written, programs
 from comap_jax.sampling.requests import Completion, Progress, Request
-from comap_jax.sampling.speculation import Odds
+from comap_jax.sampling.speculation import Odds, agreed
 
 #: A smaller call than this saves too little to be worth compiling.
 _FEWEST_LANES = 8
@@ -40,10 +40,13 @@ class Batching:
     speculation: int = 7
     #: The tokens that the cache holds for each role. With None, a whole context for every slot.
     cache_tokens: int | None = None
+    #: The most steps that one call takes by itself. A small model's step costs less than the call does.
+    burst: int = 1
 
     def __post_init__(self) -> None:
-        at_least(self, slots=1, lanes=1, prefill_length=1, prefill_lanes=1, speculation=0, cache_tokens=1)
+        at_least(self, slots=1, lanes=1, prefill_length=1, prefill_lanes=1, speculation=0, cache_tokens=1, burst=1)
         at_most(self, slots=2**16, prefill_length=2**16, prefill_lanes=2**16, speculation=255, cache_tokens=2**31)
+        at_most(self, burst=256)
 
     def pages(self, length: int, size: int) -> int:
         """For each role, if a sequence has up to `length` tokens."""
@@ -57,9 +60,10 @@ class _Writing(NamedTuple):
 
     jobs: list[Progress]
     guesses: list[Sequence[int]]
-    width: int
-    outputs: list[Any]
-    alternatives: Any
+    #: How many of a lane's guesses it checks. With None, it is a burst.
+    checks: int | None
+    lanes: Lanes
+    written: Written
 
 
 class Sampler:
@@ -87,7 +91,7 @@ class Sampler:
         self._answers, self._askers = collections.OrderedDict[Hashable, Completion](), dict[Hashable, list[int]]()
         self._answered: list[tuple[int, Completion]] = []
         self.tokens_read = self.tokens_written = self._keys_seen = 0
-        #: Of the writing calls: how many there were, their "lanes" and "busy_lanes", and "keys" read and "live_keys".
+        #: Of the model's "passes" that wrote: their "lanes" and "busy_lanes", and the "keys" read and "live_keys".
         self.counts = collections.Counter[str]()
 
     @property
@@ -137,7 +141,9 @@ class Sampler:
         cache, batching = self._programs.allocate.eval_shape(), self._batching
         reading = Lanes.idle(batching.prefill_lanes, batching.prefill_length, self._most_pages)
         writing = Lanes.idle(self._lanes, 1 + batching.speculation, self._most_pages)
-        pairs = ((self._programs.read, reading), (self._programs.write, writing))
+        pairs = [(self._programs.read, reading), (self._programs.write, writing)]
+        if batching.burst > 1:
+            pairs.append((self._programs.burst, Lanes.idle(self._lanes, batching.burst, self._most_pages)))
         return cache, [(program, (self._variables, cache, lanes)) for program, lanes in pairs]
 
     def _admit(self, job: Progress) -> None:
@@ -178,13 +184,8 @@ class Sampler:
         lanes = Lanes.idle(self._batching.prefill_lanes, width, self._most_pages)
         for lane, (start, stop, job) in enumerate(sorted(pieces, key=lambda piece: -piece[0])):
             lanes.pages[lane] = job.numbers
-            lanes.whole[lane, : TOKENS + stop - start] = (
-                start,
-                stop - start,
-                job.adapter,
-                0,
-                *job.request.prompt[start:stop],
-            )
+            lanes.whole[lane, :WANTS_ALTERNATIVES] = start, stop - start, job.adapter
+            lanes.whole[lane, TOKENS : TOKENS + stop - start] = job.request.prompt[start:stop]
             self._count(start, stop)
             self.tokens_read += stop - start
         self._pieces -= len(pieces)
@@ -193,36 +194,36 @@ class Sampler:
     def _write(self) -> _Writing:
         jobs, most = sorted(self._writing[: self._lanes], key=lambda job: -job.cached), self._batching.speculation
         guesses = [job.guess(most) for job in jobs]
-        width = 1 + most if self._odds.favour(list(map(len, guesses)), 1 + most) else 1
+        checks = most if self._odds.favour(list(map(len, guesses)), 1 + most) else 0
+        bursts = self._batching.burst > 1 and not checks and not any(job.request.alternatives for job in jobs)
+        program, width = (self._programs.burst, self._batching.burst) if bursts else (self._programs.write, 1 + checks)
         # The last few episodes of a run would otherwise pay for every lane.
         few = self._lanes // 4
         lanes = Lanes.idle(few if _FEWEST_LANES <= few >= len(jobs) else self._lanes, width, self._most_pages)
-        rows = [job.row(guess[: width - 1], width) for job, guess in zip(jobs, guesses, strict=True)]
+        rows = [job.row(guess[:checks], width, bursts) for job, guess in zip(jobs, guesses, strict=True)]
         lanes.pages[: len(jobs)] = [job.numbers for job in jobs]
         lanes.whole[: len(jobs)], lanes.real[: len(jobs)] = zip(*rows, strict=True)
-        self._cache, *outputs, alternatives = self._programs.write(self._variables, self._cache, lanes)
-        lengths = lanes.whole[:, START] + lanes.whole[:, COUNT]
-        self.counts.update(calls=1, lanes=len(lengths), busy_lanes=len(jobs), live_keys=int(lengths.sum()))
-        self.counts.update(keys=keys_read(lengths - 1, self.model.execution))
-        return _Writing(jobs, guesses, width, outputs, alternatives)
+        self._cache, written = program(self._variables, self._cache, lanes)
+        return _Writing(jobs, guesses, None if bursts else checks, lanes, written)
 
     def _accept(self, call: _Writing) -> list[Progress]:
         """Waits for the call, and returns the jobs that it finished."""
-        jobs, guesses, width, outputs, alternatives = call
+        jobs, guesses, checks, _, written = call
         if any(job.request.alternatives for job in jobs):
-            for job, *own in zip(jobs, *(np.asarray(x).tolist() for x in alternatives), strict=False):
+            for job, *own in zip(jobs, *(np.asarray(x).tolist() for x in written.alternatives), strict=False):
                 job.alternatives += [dict(zip(*own, strict=True))] if job.request.alternatives else []
         right = checked = 0
-        for job, guess, tokens, log_probs, p in zip(
-            jobs, guesses, *(np.asarray(x).tolist() for x in outputs), strict=False
-        ):
+        outputs = (np.asarray(x).tolist() for x in (written.tokens, written.log_probs, written.p))
+        for job, guess, tokens, log_probs, p in zip(jobs, guesses, *outputs, strict=False):
             job.p = job.p if job.tokens else p
-            count = job.accept(guess[: width - 1], tokens, log_probs)
+            read = [token for token in tokens if token >= 0][:-1] if checks is None else guess[:checks]
+            count = job.accept(read, tokens, log_probs)
             self._count(job.cached - count, job.cached)
             self.tokens_written += count
-            if tried := min(count, len(guess)):
-                right, checked = right + tried - (tokens[tried - 1] != guess[tried - 1]), checked + tried
+            same = agreed(tokens[:count], guess)
+            right, checked = right + same, checked + min(same + 1, count, len(guess))
         self._odds.note(right, checked)
+        self._count_lanes(call)
 
         finished = [job for job in jobs if job.is_finished]
         self._writing[: len(jobs)] = itertools.filterfalse(set(finished).__contains__, self._writing[: len(jobs)])
@@ -242,3 +243,12 @@ class Sampler:
 
     def _count(self, start: int, stop: int) -> None:
         self._keys_seen += (stop - start) * (start + stop + 1) // 2
+
+    def _count_lanes(self, call: _Writing) -> None:
+        start, count = call.lanes.whole[:, START], call.lanes.whole[:, COUNT]
+        lengths = (start + count)[None]
+        if call.checks is None:
+            wrote = np.asarray(call.written.tokens).T >= 0
+            lengths = (wrote * (start + wrote.cumsum(0)))[wrote.any(1)]
+        self.counts.update(passes=len(lengths), lanes=lengths.size, busy_lanes=int(np.count_nonzero(lengths)))
+        self.counts.update(keys=keys_read(lengths - 1, self.model.execution), live_keys=int(lengths.sum()))

@@ -5,9 +5,15 @@ after the first wrong guess are thrown away.
 """
 
 import operator
+from collections.abc import Sequence
 
 #: A guess is looked up by the last few tokens written, and reaches this far.
 _SUFFIXES, _REACH = (4, 2, 1), 64
+
+
+def agreed(first: Sequence[object], second: Sequence[object]) -> int:
+    """How many items the two have in common before they first differ."""
+    return [*map(operator.eq, first, second), False].index(False)
 
 
 class Guesser:
@@ -21,7 +27,7 @@ class Guesser:
         self._context += written
         guessed, self.ahead = self.ahead[: len(written)], self.ahead[len(written) :]
         agreeing = sum(map(operator.eq, beyond, self.ahead))
-        right = len(written) - (guessed != written)
+        right = agreed(written, guessed)
         self._trust += right - 2 * (guessed != written) + (2 * agreeing - len(beyond))
         if self.ahead and self._trust >= 0:
             # A changed cell or word leaves the rest in place, and the model has just shown what else it will change.

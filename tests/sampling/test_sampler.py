@@ -89,11 +89,11 @@ def adapted(bench, request):
 
 
 @hypothesis.settings(max_examples=12, deadline=None, derandomize=True, database=None)
-@hypothesis.given(seed=hypothesis.strategies.integers(0, 2**32))
-def test_shared_evicted_and_guessed_tokens_are_those_of_the_training_pass(adapted, seed):
+@hypothesis.given(seed=hypothesis.strategies.integers(0, 2**32), burst=hypothesis.strategies.sampled_from([1, 6]))
+def test_shared_evicted_and_guessed_tokens_are_those_of_the_training_pass(adapted, seed, burst):
     (backbone, roles), rng, texts = adapted, random.Random(seed), [()]
     # Room for two whole contexts, so that requests evict pages and wait for them.
-    sampler = backbone.sampler(roles, dataclasses.replace(BATCHING, speculation=3, cache_tokens=192), 192)
+    sampler = backbone.sampler(roles, dataclasses.replace(BATCHING, speculation=3, cache_tokens=192, burst=burst), 192)
 
     def noise(most):
         return tuple(rng.choices(range(300), k=rng.randint(1, most)))
@@ -130,12 +130,40 @@ def test_shared_evicted_and_guessed_tokens_are_those_of_the_training_pass(adapte
     assert sampler.tokens_written > sampler.counts["busy_lanes"], "no guess was taken"
 
 
+@pytest.mark.parametrize("stops", [0, 1, 3])
+def test_a_burst_writes_what_single_steps_do_in_fewer_calls(adapted, stops):
+    (backbone, roles), rng = adapted, random.Random(stops)
+    plain, bursting = (backbone.sampler(roles, dataclasses.replace(BATCHING, burst=n), 192) for n in (1, 6))
+    prompts = [tuple(rng.choices(range(300), k=length)) for length in (3, 60, 61, 170)]
+    requests = [
+        Request(slot, prompt, 22 - slot, temperature=slot % 2, top_p=0.9, forced=(7, 8)[:slot], role=ROLES[slot // 2])
+        for slot, prompt in enumerate(prompts)
+    ]
+    free = complete(plain, *requests)
+    requests = [
+        dataclasses.replace(request, stops=frozenset(own.tokens[9 + request.slot :][:stops]))
+        for request, own in zip(requests, free, strict=True)
+    ]
+    for request in requests:
+        bursting.submit(request)
+    advances = [bursting.advance() for _ in iter(lambda: bursting.load, 0)]
+    found, written = dict(pair for finished in advances for pair in finished), 0
+    for request, expected in zip(requests, complete(plain, *requests), strict=True):
+        assert found[request.slot].tokens == expected.tokens
+        check(backbone.sampling_model, roles[request.role], request, found[request.slot])
+        written += len(expected.tokens)
+    assert bursting.tokens_written == written <= bursting.counts["busy_lanes"] <= bursting.counts["lanes"]
+    if not stops:
+        reading = -(-sum(-(-len(prompt) // BATCHING.prefill_length) for prompt in prompts) // BATCHING.prefill_lanes)
+        assert len(advances) - reading < bursting.counts["passes"] / 2
+
+
 def test_a_right_guess_saves_calls_and_a_group_reads_its_opening_once(sampler):
     opening = tuple(range(97))
     first, *_ = complete(sampler, *(Request(slot, opening, 17 - slot) for slot in range(3)))
-    assert (sampler.tokens_read, sampler.counts["calls"]) == (96, 17)
+    assert (sampler.tokens_read, sampler.counts["passes"]) == (96, 17)
     assert complete(sampler, Request(0, opening, 17, ANOTHER_QUESTION, expected=first.tokens))[0].tokens == first.tokens
-    assert (sampler.tokens_read, sampler.counts["calls"]) == (96, 17 + 3)
+    assert (sampler.tokens_read, sampler.counts["passes"]) == (96, 17 + 3)
 
 
 def test_a_greedy_request_is_answered_once_for_each_role_and_a_sampled_one_every_time(adapted):
