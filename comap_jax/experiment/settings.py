@@ -157,10 +157,12 @@ class Warmup:
     lessons: float = 0.0
     #: Where the warm-up's tasks come from, if not from `Env.train_split`. The rounds then meet a new environment.
     split: str | None = None
+    #: Beside `near_misses`, for each verb that is legal: this many valid actions, each with a twin one name off.
+    minimal_pairs: int = 0
 
     def __post_init__(self) -> None:
-        at_least(self, near_misses=0, lessons=0)
-        at_most(self, near_misses=64, lessons=1)
+        at_least(self, near_misses=0, minimal_pairs=0, lessons=0)
+        at_most(self, near_misses=64, minimal_pairs=16, lessons=1)
         at_least(self, demonstrations=1, epochs=0, reflection_episodes=1, reflection_epochs=0, replay=0)
         at_least(self, mistake_rate=0, rehearsal=0, learning_rate=0, reflection_learning_rate=0)
         at_most(self, demonstrations=10 * _MILLION, reflection_episodes=10 * _MILLION, replay=10 * _MILLION)

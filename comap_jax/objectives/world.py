@@ -41,7 +41,7 @@ class NextState(Term):
     probes: bool = True
     #: The extra weight of an outcome's first token, which often decides what kind of reply it is.
     first_token: float = 0.0
-    #: The weight of that token in the reply to each of `Warmup.near_misses`. The rest of it is not learnt.
+    #: The weight of that token in the reply to each of the warm-up's near misses. The rest of it is not learnt.
     verdict: float = 4.0
 
     def examples(self, decision: Decision) -> Iterator[Example]:

@@ -96,17 +96,25 @@ class Demonstration:
 
 
 def demonstrate(
-    env: Environment, task: str, max_steps: int, mistake_rate: float, seed: str, thinks: bool = False, probes: int = 0
+    env: Environment,
+    task: str,
+    max_steps: int,
+    mistake_rate: float,
+    seed: str,
+    thinks: bool = False,
+    probes: int = 0,
+    pairs: int = 0,
 ) -> Demonstration:
     """The expert plays, but slips at `mistake_rate`: a world model must meet failures, and a policy recoveries."""
-    plan = [turn[1] for turn in demonstrate(env, task, max_steps, 0.0, seed).turns] if mistake_rate or probes else []
+    strays = mistake_rate or probes or pairs
+    plan = [turn[1] for turn in demonstrate(env, task, max_steps, 0.0, seed).turns] if strays else []
     rng, first, turns = random.Random(seed), reset(env, task), list[Turn]()
     seen, thoughts, probed, misses = first, [], [], NearMisses(plan, f"{seed}/near misses")
     while not seen.done and len(turns) < max_steps:
         action = expert = env.expert()
         thoughts += [env.expert_thought()] if thinks else []
-        if probes:
-            tried = misses.draw(seen.admissible, probes)
+        if probes or pairs:
+            tried = misses.draw(seen.admissible, probes) + misses.pairs(seen.admissible, pairs)
             probed.append([(miss, reply.text) for miss, reply in zip(tried, probe(env, tried), strict=True)])
         if rng.random() < mistake_rate:
             action = _slip(rng, expert, seen.admissible, plan, [turn[1] for turn in turns[-1:]])

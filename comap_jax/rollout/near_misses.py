@@ -1,10 +1,25 @@
 """Actions that a player might well try in a game, of which about half are valid. Workers import it, so no JAX."""
 
 import collections
+import functools
 import random
-from collections.abc import Sequence
+import re
+from collections.abc import Collection, Sequence
 
 from comap_jax.text import verb_of
+
+_NEARBY = 3
+
+
+@functools.lru_cache(maxsize=2**14)
+def _names(action: str) -> tuple[str, ...]:
+    """Its words. One with its number, such as "mug 2", stays whole."""
+    return tuple(re.findall(r"[^\W\d]+ \d+\b|\S+", action))
+
+
+def _renumbered(name: str) -> list[str]:
+    word, _, number = name.partition(" ")
+    return [f"{word} {n}" for n in range(max(1, int(number) - _NEARBY), int(number) + _NEARBY + 1)] if number else []
 
 
 class NearMisses:
@@ -19,18 +34,40 @@ class NearMisses:
 
     def draw(self, legal: Sequence[str], count: int) -> list[str]:
         """Each has one of the plan's verbs, drawn evenly: most legal actions are of one kind, such as walking."""
-        rng, now = self._rng, collections.defaultdict(list)
-        self._meet(legal)
-        for action in legal:
-            now[verb_of(action)].append(action)
-        possible, drawn = [verb for verb in self._verbs if verb in now], []
+        rng, now, drawn = self._rng, self._by_verb(legal), []
         for _ in range(count if self._verbs else 0):
-            if possible and rng.random() < 0.65:
-                action = rng.choice(now[rng.choice(possible)])
+            if now and rng.random() < 0.65:
+                action = rng.choice(rng.choice(now))
                 drawn.append(self._misworded(action) if rng.random() < 0.35 else action)
             else:
                 drawn.append(rng.choice(list(self._known[rng.choice(self._verbs)])))
         return drawn
+
+    def pairs(self, legal: Sequence[str], count: int) -> list[str]:
+        """For each verb that is legal now, `count` valid actions, each followed by its twin with one name changed.
+
+        Most of `draw`'s invalid actions come at the wrong time, which a model can tell without reading a name.
+        """
+        valid = [self._rng.choice(own) for own in self._by_verb(legal) for _ in range(count)]
+        return list(dict.fromkeys(it for action in valid for it in (action, self._twin(action, set(legal)))))
+
+    def _twin(self, action: str, legal: Collection[str]) -> str:
+        """An invalid one, whose new name has a nearby number, or has stood in that place in another command."""
+        names, kinds = _names(action), []
+        others = [other for other in map(_names, self._known[verb_of(action)]) if len(other) == len(names)]
+        for at, name in enumerate(names):
+            for choices in (_renumbered(name), sorted({other[at] for other in others})):
+                twins = (" ".join([*names[:at], new, *names[at + 1 :]]) for new in choices)
+                kinds.append([twin for twin in twins if twin not in legal])
+        return self._rng.choice(self._rng.choice([kind for kind in kinds if kind] or [[action]]))
+
+    def _by_verb(self, legal: Sequence[str]) -> list[list[str]]:
+        """The legal actions that have one of the plan's verbs."""
+        self._meet(legal)
+        now = collections.defaultdict(list)
+        for action in legal:
+            now[verb_of(action)].append(action)
+        return [now[verb] for verb in self._verbs if verb in now]
 
     def _meet(self, actions: Sequence[str]) -> None:
         for action in actions:

@@ -32,8 +32,9 @@ class RolloutContext(contextlib.AbstractContextManager["RolloutContext"]):
         self.max_steps = settings.max_steps or self.env.step_limit
         if experiment.sees_the_future and not self.env.has_snapshots:
             raise UserError(f"An oracle or LATS needs snapshots, and this {settings.name} environment has none.")
-        if experiment.warmup.near_misses and not (self.env.has_snapshots and self.env.has_expert):
-            raise UserError(f"Warmup.near_misses needs an expert and snapshots, and {settings.name} lacks one.")
+        for name in ("near_misses", "minimal_pairs"):
+            if getattr(experiment.warmup, name) and not (self.env.has_snapshots and self.env.has_expert):
+                raise UserError(f"Warmup.{name} needs an expert and snapshots, and {settings.name} lacks one.")
         if experiment.labeling.dagger and not self.env.has_expert:
             raise UserError(f"Labeling.dagger asks the expert, and {settings.name} has none.")
         self._pool = Pool(make_env, settings.workers, settings.timeout, settings.memory_gb)

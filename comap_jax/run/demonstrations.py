@@ -63,8 +63,8 @@ class Demonstrations:
             return await slot.call(moves.wander, task, self._context.max_steps, seed)
         warmup = self._experiment.warmup
         thinks = bool(self._experiment.prompting.thought_tokens or self._experiment.teachers)
-        rate, probes = (warmup.mistake_rate, warmup.near_misses) if slips else (0.0, 0)
-        return await slot.call(moves.demonstrate, task, self._context.max_steps, rate, seed, thinks, probes)
+        rate, *probes = (warmup.mistake_rate, warmup.near_misses, warmup.minimal_pairs) if slips else (0.0,)
+        return await slot.call(moves.demonstrate, task, self._context.max_steps, rate, seed, thinks, *probes)
 
     def tokenizer(self) -> Tokenizer:
         """One for a from-scratch model, learnt from the first demonstrations that the imitation stage will store."""

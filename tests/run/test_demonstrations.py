@@ -8,12 +8,14 @@ import pytest
 
 from comap_jax import envs
 from comap_jax.data.episode import ABSENT
+from comap_jax.envs.alfworld.events import NAME
 from comap_jax.errors import UserError
 from comap_jax.experiment.settings import Env, Experiment, Model, Warmup
 from comap_jax.objectives.objective import Objective
 from comap_jax.objectives.policy import RefinedAction, Revise
 from comap_jax.objectives.term import Decision
 from comap_jax.objectives.world import NextState
+from comap_jax.rollout.near_misses import NearMisses
 from comap_jax.run.context import RolloutContext
 from comap_jax.run.demonstrations import Demonstrations, read_demonstrations
 from examples.guessing import Guessing
@@ -139,6 +141,23 @@ def test_near_misses_teach_the_real_verdict_and_leave_the_demonstration_as_it_wa
             assert refused[-3:] == [bench.tokenizer.decode(it.prompt[-2]) not in seen.admissible for it in verdicts]
             seen = env.step(step.action.text)
     assert 0.25 < sum(refused) / len(refused) < 0.75
+    for episode in demonstrated(bench, many_tasks, 3, minimal_pairs=1):
+        verdicts = [(verdict,) for step in episode.steps for _, verdict in step.extra("near_misses", ())]
+        assert 0 < verdicts.count(refusal) <= len(verdicts) / 2
+
+
+def test_minimal_pairs_set_each_legal_verb_beside_an_invalid_twin_that_differs_in_one_name():
+    plan = ["go to desk 1", "take mug 2 from desk 1"]
+    legal = ["go to shelf 1", "go to shelf 2", "take mug 1 from desk 1", "take pen 1 from desk 1", "inventory"]
+    twins = set()
+    for seed in range(200):
+        walk, wrong_walk, take, wrong_take = NearMisses(plan, str(seed)).pairs(legal, 1)
+        assert walk in legal[:2] and take in legal[2:4]
+        for valid, twin in ((walk, wrong_walk), (take, wrong_take)):
+            assert twin not in legal
+            assert len(set(NAME.findall(valid)) ^ set(NAME.findall(twin))) == 2
+            twins.add(twin)
+    assert {"go to shelf 3", "go to desk 1", "take mug 3 from desk 1", "take pen 1 from desk 2"} <= twins
 
 
 def test_a_thought_in_a_field_of_its_own_or_an_unopened_block_is_read(tmp_path):
