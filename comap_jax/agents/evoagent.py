@@ -35,13 +35,15 @@ def subtask_note(subtask: str) -> str:
 
 @dataclasses.dataclass(frozen=True)
 class _Nearness:
-    """The discounted mean of each outcome's cosine with the subtask."""
+    """The discounted mean of each outcome's cosine with the subtask. A line that starts with a refusal scores 0."""
 
     agent: "EvoAgent"
     subtask: str
 
     async def score(self, turn: Turn, line: Line) -> float:
         agent = self.agent
+        if turn.language.refuses(line.steps[0].observation.text):
+            return 0.0
         near = [max(0.0, agent.embedder.cosine(step.observation.text, self.subtask)) for step in line.steps]
         near[-1] = 1.0 if line.solved else near[-1]
         # A subtask that is reached stays so, or reaching it last would score more than reaching it first.
@@ -63,6 +65,8 @@ class EvoAgent:
     patience: int = 4
     #: The weight of each imagined step, as a multiple of the one before.
     discount: float = 0.7
+    #: The policy drafts with the subtask in view. Otherwise the subtask only scores the drafts, as in the paper.
+    guided: bool = True
 
     def __post_init__(self) -> None:
         at_least(self, candidates=1, depth=1, patience=1, discount=0)
@@ -76,7 +80,8 @@ class EvoAgent:
             state.update(subtasks=await self._plan(turn), since=now)
         subtask = state["subtasks"][0]
         controller = Lookahead(_Nearness(self, subtask), self.candidates, self.depth)
-        step = await controller.decide(dataclasses.replace(turn, history=history.noting(subtask_note(subtask))))
+        read = history.noting(subtask_note(subtask)) if self.guided else history
+        step = await controller.decide(dataclasses.replace(turn, history=read))
         return dataclasses.replace(step, note=as_note(history, subtask))
 
     async def _plan(self, turn: Turn) -> list[str]:
@@ -111,7 +116,7 @@ class EvoAgent:
             remembered = [{"goal": it.goal, "subtasks": subtasks(it)} for it in rng.choice(([], alike, alike, alike))]
             if left := subtasks(shown, index):
                 yield index, Lesson("consider", subtask_request(shown.goal, remembered), "\n".join(left))
-        for index in range(len(shown.moves)) if alike else ():
+        for index in range(len(shown.moves)) if alike and self.guided else ():
             reached = {move.reply for move in shown.moves[:index]}
             guesses = subtasks(rng.choice([alike[0], alike[0], *alike]))
             left = [subtask for subtask in guesses if subtask not in reached] or [shown.goal]

@@ -199,6 +199,7 @@ class Rounds:
     #: With this in place of `tasks`, a round plays groups until it has taken this many steps of the real environment.
     real_steps: int | None = None
     #: Real episodes of every stage so far that are mixed into each epoch, for the world model alone.
+    #: A warm-up with a `split` of its own is left out, as being of another world.
     world_replay: int = 0
     #: With False, the refined action is always executed after the warm-up.
     action_gate: bool = True

@@ -89,7 +89,7 @@ def stages(experiment: Experiment) -> list[Stage]:
             real_steps=None if rounds.imitate else rounds.real_steps,
             world_replay=rounds.world_replay if any(term.role == WORLD_MODEL for term in own.in_force) else 0,
             imagined_replay=experiment.imagination.replay if own.has(ImaginedAction) else 0,
-            so_far=(IMITATION, *map(round_name, range(number + 1))),
+            so_far=(*(() if warmup.split else (IMITATION, reflection.name)), *map(round_name, range(1, number + 1))),
         )
 
     return [imitation, reflection, *map(later, range(1, rounds.count + 1))]

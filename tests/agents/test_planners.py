@@ -104,6 +104,19 @@ def test_the_controller_prefers_reaching_a_subtask_sooner(bench, embedder):
     assert stage.play().steps[0].action.text == "go pantry"
 
 
+def test_the_controller_does_not_idle_first_to_reach_a_subtask_second(bench, embedder):
+    drafts = in_turn("dance", "go sink", "go pantry", "dance")
+    stage = Stage(bench, planning(in_turn("At pantry. It is shut."), drafts), agent=EvoAgent(candidates=2))
+    assert stage.play().steps[0].action.text == "go sink"
+
+
+@pytest.mark.parametrize("guided", [True, False])
+def test_drafts_read_the_subtask_only_if_guided(bench, embedder, guided):
+    stage = Stage(bench, planning(in_turn("A dragon appears."), in_turn("go sink")), agent=EvoAgent(guided=guided))
+    assert stage.play().steps[0].note.text == "A dragon appears."
+    assert any("dragon" in messages[-1] for messages in stage.policy.heard) == guided
+
+
 def test_the_planner_reads_how_similar_tasks_were_solved(bench, embedder):
     stage = Stage(bench, in_turn("go sink"), agent=EvoAgent())
     memory = stage.learn(played(bench, *SOLUTION), played(bench, "dance"))["agent"]

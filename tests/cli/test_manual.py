@@ -23,7 +23,6 @@ SMALL = [
     *SHORT,
     "Model.preset = 'micro'",
     "Optimizer.name = 'adamw'",
-    "Mesh.cpu_devices = 1",
     "Packing.row_multiple = 1",
     "Env.workers = 0",
     "Prompting.prediction_tokens = 8",
