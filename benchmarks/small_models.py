@@ -39,11 +39,13 @@ def beside_the_release(config: str, workdir: pathlib.Path, tasks: int, release: 
 
 def speculation(workdir: pathlib.Path) -> dict[str, float]:
     imagine = functools.partial(_tiny, ROOT, "sokoban_tiny", workdir, tasks=1000, imagine=True)
-    ours, plain = imagine(), imagine("Batching.speculation = 0")
+    guessing, bursting = imagine("Batching.burst = 1"), imagine()
+    plain = imagine("Batching.burst = 1", "Batching.speculation = 0")
     return {
-        "vs_no_speculation": ours["steps_per_second"] / plain["steps_per_second"],
-        "fewer_passes": plain["passes"] / ours["passes"],
-        "steps_per_second": ours["steps_per_second"],
+        "speculation_alone": guessing["steps_per_second"] / plain["steps_per_second"],
+        "fewer_passes": plain["passes"] / guessing["passes"],
+        "with_bursts": bursting["steps_per_second"] / plain["steps_per_second"],
+        "steps_per_second": bursting["steps_per_second"],
     }
 
 

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import random
 import resource
-import timeit
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,6 +22,7 @@ from comap_jax.data.rows import Batch
 from comap_jax.experiment.settings import Env, Evaluation, Experiment, Model
 from comap_jax.models import flops
 from comap_jax.models.config import PRESETS, Lora
+from comap_jax.models.flops import product_rate
 from comap_jax.models.kernels import cpu
 from comap_jax.models.tokenizer import Tokenizer
 from comap_jax.objectives import advantages
@@ -94,12 +94,9 @@ def batches_of(episodes: Sequence[Episode], prompts: Prompts, packing: Packing, 
     return list(pack(map(examples, episodes), OBJECTIVE.layout, packing, devices))
 
 
-def _kernel_rate(backbone: Backbone, size: int = 1536) -> float:
+def _kernel_rate(backbone: Backbone) -> float:
     """The limit must not be lower than what our own product reaches."""
-    if not backbone.model.execution.native:
-        return 0.0
-    product, matrix = jax.jit(cpu.linear), jax.numpy.ones((size, size))
-    return 2 * size**3 / min(timeit.repeat(lambda: product(matrix, matrix).block_until_ready(), number=1, repeat=6))
+    return product_rate(jax.jit(cpu.linear), 1536, "float32") if backbone.model.execution.native else 0.0
 
 
 def measure(

@@ -1,7 +1,8 @@
 """The arithmetic that a model needs, and how much of it the hardware can do."""
 
 import functools
-import time
+import timeit
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -34,9 +35,10 @@ def peak_flops(dtype: DTypeLike) -> float:
     if device.device_kind in TPU_FLOPS:
         return TPU_FLOPS[device.device_kind] * jax.local_device_count()
     size, devices = (1536, 1) if device.platform == "cpu" else (8192, jax.local_device_count())
-    matrix, seconds = jnp.ones((size, size), dtype), []
-    for _ in range(6):
-        began = time.perf_counter()
-        (matrix @ matrix).block_until_ready()
-        seconds.append(time.perf_counter() - began)
-    return devices * 2 * size**3 / min(seconds)
+    return devices * product_rate(jnp.matmul, size, dtype)
+
+
+def product_rate(product: Callable[[jax.Array, jax.Array], jax.Array], size: int, dtype: DTypeLike) -> float:
+    """The FLOP/s of the best of a few products of square matrices."""
+    matrix = jnp.ones((size, size), dtype)
+    return 2 * size**3 / min(timeit.repeat(lambda: product(matrix, matrix).block_until_ready(), number=1, repeat=6))

@@ -23,8 +23,9 @@ _COPIES_A_CALL = 256
 _MOST_ANSWERS = 1024
 #: A call this full is sent without waiting for the requests that will follow from the last one.
 _FULL_ENOUGH = 0.75
-#: What one more token in a lane costs, as a share of a plain step. An accelerator's step mostly waits for memory.
-_CPU_COST, _ACCELERATOR_COST = 0.3, 0.03
+#: What one more token in a lane costs, as a share of a plain step. An accelerator's step mostly waits for memory,
+#: and a step within a CPU's burst is nearly all arithmetic.
+_CPU_COST, _CPU_BURST_COST, _ACCELERATOR_COST = 0.3, 0.8, 0.03
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,7 +84,8 @@ class Sampler:
         self._programs, self._pages = programs(model, count, len(self._adapters)), Pages(count, size)
         self._cache: Cache | None = None
         self._lanes, self._most_pages = min(batching.lanes, batching.slots), -(-length // size)
-        self._odds = Odds(_CPU_COST if model.execution.platform == "cpu" else _ACCELERATOR_COST)
+        cpu_cost = _CPU_BURST_COST if batching.burst > 1 else _CPU_COST
+        self._odds = Odds(cpu_cost if model.execution.platform == "cpu" else _ACCELERATOR_COST)
         self._waiting, self._reading, self._writing = list[Progress](), collections.deque[Progress](), list[Progress]()
         self._pieces = 0
         self._under_way: _Writing | None = None
