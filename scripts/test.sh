@@ -10,5 +10,6 @@ if [ "$(uname -sm)" != "Linux x86_64" ] || ! scripts/install_tpu_compiler.sh; th
 fi
 .venv/bin/ruff check .
 .venv/bin/ruff format --check .
-.venv/bin/mypy
-exec .venv/bin/pytest --numprocesses 2 --dist loadgroup "$@"
+.venv/bin/mypy &
+.venv/bin/pytest --numprocesses 2 --dist loadgroup "$@"
+wait $!

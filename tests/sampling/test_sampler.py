@@ -59,12 +59,13 @@ def check(model, variables, request, completion):
         assert completion.tokens == tuple(logits.argmax(-1))
 
 
-@pytest.mark.parametrize("as_on_a_tpu", [False, True])
-def test_cached_equals_uncached_through_branches_rewinds_and_new_episodes(bench, sampler, as_on_a_tpu):
+@pytest.mark.parametrize(("as_on_a_tpu", "burst"), [(False, 1), (True, 1), (True, 3)])
+def test_cached_equals_uncached_through_branches_rewinds_and_new_episodes(bench, sampler, as_on_a_tpu, burst):
     if as_on_a_tpu:
         mesh = Mesh(1, 1, 2).build(jax.devices()[:2])
         model = bench.model.clone(execution=Execution(scan=True, mesh=mesh))
-        sampler = Sampler(model, sharding.place(bench.weights["policy"], mesh), BATCHING, 192)
+        batching = dataclasses.replace(BATCHING, burst=burst)
+        sampler = Sampler(model, sharding.place(bench.weights["policy"], mesh), batching, 192)
     rng = np.random.default_rng(0)
     trunks = [()] * 4
     for turn in range(8):
