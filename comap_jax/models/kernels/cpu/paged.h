@@ -37,10 +37,12 @@ inline ffi::Error paged_write(Floats stored, Floats, Integers layer, Integers pa
 inline float weigh(float* scores, Index live, Index count) {
   std::fill(scores + live, scores + count, kHidden);
   Vector peak = filled(kHidden), total = {};
-  for (Index k = 0; k < count; k += kWide) peak = larger(peak, vector_at(scores + k));
+  for (Index k = 0; k < count; k += kWide) peak = larger(peak, load(scores + k));
   const float highest = largest_of(peak);
-  for (Index k = 0; k < count; k += kWide)
-    total += vector_at(scores + k) = exponential(vector_at(scores + k) - highest);
+  for (Index k = 0; k < count; k += kWide) {
+    const Vector weights = exponential(load(scores + k) - highest);
+    store(scores + k, weights), total += weights;
+  }
   return sum_of(total);
 }
 
@@ -84,7 +86,7 @@ inline ffi::Error paged_attend(ffi::ThreadPool pool, Floats keys, Floats values,
     }
     for (Index row = 0; row < rows; ++row)
       for (Index d = 0; d < dim; d += kWide)
-        vector_at(outputs->typed_data() + place(row) + d) = vector_at(vectors + row * dim + d) / totals[row];
+        store(outputs->typed_data() + place(row) + d, load(vectors + row * dim + d) / totals[row]);
   });
   return ffi::Error::Success();
 }

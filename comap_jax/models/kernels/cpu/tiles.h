@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <atomic>
 #include <cstdint>
+#include <cstring>
 #include <memory>
 #include <thread>
 #include <vector>
@@ -18,12 +19,19 @@ using Result = ffi::ResultBuffer<ffi::F32>;
 
 constexpr int kWide = 8;
 constexpr float kHidden = -1e30f;
-typedef float Vector __attribute__((vector_size(4 * kWide), aligned(4), may_alias));
-typedef int32_t Whole __attribute__((vector_size(4 * kWide), aligned(4), may_alias));
+typedef float Vector __attribute__((vector_size(4 * kWide)));
+typedef int32_t Whole __attribute__((vector_size(4 * kWide)));
 constexpr Whole kCounting = {0, 1, 2, 3, 4, 5, 6, 7};
 
-inline Vector& vector_at(float* place) { return *reinterpret_cast<Vector*>(place); }
-inline Vector vector_at(const float* place) { return *reinterpret_cast<const Vector*>(place); }
+// Each is one instruction. Through a reference to a vector, Clang would take the place to be aligned.
+template <typename T = Vector>
+inline T load(const void* place) {
+  T x;
+  std::memcpy(&x, place, sizeof x);
+  return x;
+}
+inline void store(float* place, Vector x) { std::memcpy(place, &x, sizeof x); }
+
 inline Vector filled(float value) { return value - Vector{}; }
 inline Vector where(Whole mask, Vector a, Vector b) { return Vector((mask & Whole(a)) | (~mask & Whole(b))); }
 inline Vector larger(Vector a, Vector b) { return where(a > b, a, b); }
@@ -44,7 +52,7 @@ inline Vector exponential(Vector x) {
 // For a few numbers, where a call to memcpy would cost more than the copy.
 inline void copy(const float* from, Index count, float* to) {
   Index i = 0;
-  for (; i + kWide <= count; i += kWide) vector_at(to + i) = vector_at(from + i);
+  for (; i + kWide <= count; i += kWide) store(to + i, load(from + i));
   for (; i < count; ++i) to[i] = from[i];
 }
 
@@ -62,7 +70,7 @@ inline void transpose(Index rows, Index columns, From from, To to) {
     for (Index j = 0; j < whole_columns; j += kWide) {
       Vector x[kWide], y[kWide];
 #pragma GCC unroll 8
-      for (int k = 0; k < kWide; ++k) x[k] = vector_at(from(i + k) + j);
+      for (int k = 0; k < kWide; ++k) x[k] = load(from(i + k) + j);
 #pragma GCC unroll 8
       for (int k = 0; k < kWide; k += 2) {
         y[k] = SHUFFLED(x[k], x[k + 1], 0, 8, 1, 9, 4, 12, 5, 13);
@@ -76,8 +84,8 @@ inline void transpose(Index rows, Index columns, From from, To to) {
       }
 #pragma GCC unroll 8
       for (int k = 0; k < kWide / 2; ++k) {
-        vector_at(to(j + k) + i) = SHUFFLED(x[k], x[k + 4], 0, 1, 2, 3, 8, 9, 10, 11);
-        vector_at(to(j + k + 4) + i) = SHUFFLED(x[k], x[k + 4], 4, 5, 6, 7, 12, 13, 14, 15);
+        store(to(j + k) + i, SHUFFLED(x[k], x[k + 4], 0, 1, 2, 3, 8, 9, 10, 11));
+        store(to(j + k + 4) + i, SHUFFLED(x[k], x[k + 4], 4, 5, 6, 7, 12, 13, 14, 15));
       }
     }
   }
@@ -104,15 +112,15 @@ inline void tiles(Index first, Index rows, Index column, Index depth, Left left,
       for (int i = 0; i < kRows; ++i) {
         float factor = left(first + i, k);
 #pragma GCC unroll 8
-        for (int j = 0; j < kVectors; ++j) sums[i][j] += factor * vector_at(row + j * kWide);
+        for (int j = 0; j < kVectors; ++j) sums[i][j] += factor * load(row + j * kWide);
       }
     }
 #pragma GCC unroll 8
     for (int i = 0; i < kRows; ++i) {
 #pragma GCC unroll 8
       for (int j = 0; j < kVectors; ++j) {
-        Vector& stored = vector_at(out(first + i) + column + j * kWide);
-        stored = kAdds ? stored + sums[i][j] : sums[i][j];
+        float* place = out(first + i) + column + j * kWide;
+        store(place, kAdds ? load(place) + sums[i][j] : sums[i][j]);
       }
     }
   }

@@ -64,9 +64,9 @@ class Block {
       const int32_t key = keys_[k], end = ends_[key];
       if (key <= tokens_[0] && tokens_[kQueries - 1] < end) continue;
       for (Index j = 0; j < kQueries; j += kWide) {
-        const Whole tokens = *reinterpret_cast<const Whole*>(tokens_ + j);
-        Vector& own = vector_at(scores + k * kQueries + j);
-        own = where((tokens >= key) & (tokens < end), own, filled(kHidden));
+        const Whole tokens = load<Whole>(tokens_ + j);
+        float* own = scores + k * kQueries + j;
+        store(own, where((tokens >= key) & (tokens < end), load(own), filled(kHidden)));
       }
     }
   }
@@ -120,15 +120,20 @@ inline ffi::Error tree_forward(ffi::ThreadPool pool, Floats queries, Floats keys
     block.hide(scores);
 
     Vector peaks[kVectors], totals[kVectors] = {};
-    std::fill_n(&peaks[0][0], kQueries, kHidden);
-    auto each = [&](float* array, Index count, auto visit) {
-      for (Index k = 0; k < count; ++k)
-        for (Index j = 0; j < kVectors; ++j) visit(vector_at(array + k * kQueries + j * kWide), j);
+    for (Vector& peak : peaks) peak = filled(kHidden);
+    auto update = [&](float* array, Index count, auto change) {
+      for (float* row = array; row < array + count * kQueries; row += kQueries)
+        for (Index j = 0; j < kVectors; ++j) store(row + j * kWide, change(load(row + j * kWide), j));
     };
-    each(scores, block.count, [&](Vector& score, Index j) { peaks[j] = larger(peaks[j], score); });
-    each(scores, block.count, [&](Vector& score, Index j) { totals[j] += score = exponential(score - peaks[j]); });
+    for (Index k = 0; k < block.count; ++k)
+      for (Index j = 0; j < kVectors; ++j) peaks[j] = larger(peaks[j], load(scores + k * kQueries + j * kWide));
+    update(scores, block.count, [&](Vector score, Index j) {
+      const Vector weight = exponential(score - peaks[j]);
+      totals[j] += weight;
+      return weight;
+    });
     block.mix(values.typed_data(), scores, columns);
-    each(columns, block.dim, [&](Vector& output, Index j) { output /= totals[j]; });
+    update(columns, block.dim, [&](Vector output, Index j) { return output / totals[j]; });
     block.scatter(columns, outputs->typed_data());
     for (Index row = 0; row < block.rows; ++row)
       log_totals->typed_data()[block.query(row)] =
@@ -154,7 +159,7 @@ inline ffi::Error tree_backward(ffi::ThreadPool pool, Floats queries, Floats key
       for (Index row = 0; row < kQueries; ++row) {
         Vector sum = {};
         for (Index at = block.query(row) * block.dim, d = 0; d < block.dim; d += kWide)
-          sum += vector_at(outputs.typed_data() + at + d) * vector_at(d_outputs.typed_data() + at + d);
+          sum += load(outputs.typed_data() + at + d) * load(d_outputs.typed_data() + at + d);
         normaliser[row] = log_totals.typed_data()[block.query(row)], centre[row] = sum_of(sum);
       }
 
@@ -165,9 +170,10 @@ inline ffi::Error tree_backward(ffi::ThreadPool pool, Floats queries, Floats key
       block.score(values.typed_data(), columns, d_scores);
       for (Index k = 0; k < block.count; ++k)
         for (Index j = 0; j < kQueries; j += kWide) {
-          Vector &weight = vector_at(weights + k * kQueries + j), &d_score = vector_at(d_scores + k * kQueries + j);
-          weight = exponential(weight - vector_at(normaliser + j));
-          d_score = weight * (d_score - vector_at(centre + j));
+          const Index at = k * kQueries + j;
+          const Vector weight = exponential(load(weights + at) - load(normaliser + j));
+          store(weights + at, weight);
+          store(d_scores + at, weight * (load(d_scores + at) - load(centre + j)));
         }
       block.mix(keys.typed_data(), d_scores, columns);
       block.scatter(columns, d_queries->typed_data());
