@@ -22,7 +22,6 @@ from comap_jax.data.rows import Batch
 from comap_jax.experiment.settings import Env, Evaluation, Experiment, Model
 from comap_jax.models import flops
 from comap_jax.models.config import PRESETS, Lora
-from comap_jax.models.flops import product_rate
 from comap_jax.models.kernels import cpu
 from comap_jax.models.tokenizer import Tokenizer
 from comap_jax.objectives import advantages
@@ -96,7 +95,7 @@ def batches_of(episodes: Sequence[Episode], prompts: Prompts, packing: Packing, 
 
 def _kernel_rate(backbone: Backbone) -> float:
     """The limit must not be lower than what our own product reaches."""
-    return product_rate(jax.jit(cpu.linear), 1536, "float32") if backbone.model.execution.native else 0.0
+    return flops.product_rate(jax.jit(cpu.linear), 1536, "float32") if backbone.model.execution.native else 0.0
 
 
 def measure(
