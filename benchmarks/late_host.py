@@ -21,9 +21,9 @@ from comap_jax.sampling.sampler import Sampler
 
 collect, advance, delays = loop.collect, Sampler.advance, []
 
-def collect_late(run, stage):
-    delays[:] = [float(sys.argv[1])] * (stage.name == "round_1")
-    collect(run, stage)
+def collect_late(run, step, state):
+    delays[:] = [float(sys.argv[1])] * (step.split == "round_1")
+    return collect(run, step, state)
 
 def advance_late(sampler):
     time.sleep(delays.pop() if delays else 0)

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import rich.box
@@ -12,6 +12,15 @@ import rich.table
 
 _LINE_SECONDS = 30.0
 _HEADINGS = ("real steps", "dev", "test", "draft only", "revised", "exact match", "Delta-F1")
+_OF_A_STEP = {
+    "reward": "reward {:.2f}",
+    "advantage_share": "groups with an advantage {:.0%}",
+    "invalid_rate": "invalid {:.0%}",
+    "entropy": "entropy {:.2f}",
+    "kl": "KL {:.4f}",
+    "world_model_loss": "world model's loss {:.2f}",
+    "step_seconds": "{:.1f} s",
+}
 
 
 def scored_apart(result: dict[str, Any]) -> dict[str, float]:
@@ -51,6 +60,10 @@ class Console:
         if announce:
             self.say(f"{title}: done in {time.monotonic() - began:.0f} s {task.fields['note']}")
 
+    def step(self, number: int, total: int, figures: Mapping[str, float | None]) -> None:
+        shown = (form.format(figures[name]) for name, form in _OF_A_STEP.items() if figures[name] is not None)
+        self.say(f"step {number}/{total}: {', '.join(shown)}")
+
     def results(self, rounds: Sequence[dict[str, Any]], warnings: Sequence[str] = ()) -> None:
         rows = (
             (
@@ -74,5 +87,5 @@ class Console:
         for heading in ("round", *headings):
             table.add_column(heading, justify="right", overflow="fold")
         for result, row in zip(rounds, rows, strict=True):
-            table.add_row(str(result["round"] or "warm-up"), *row)
+            table.add_row(str(result["round"] or ("warm-up" if result.get("step", 1) else "start")), *row)
         self._console.print(table)

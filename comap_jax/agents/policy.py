@@ -1,9 +1,15 @@
 """The things that an agent can ask of the policy."""
 
 import dataclasses
+import itertools
+import math
+import random
 import statistics
 from collections.abc import Awaitable, Callable
 from typing import Any
+
+import numpy as np
+import scipy.special
 
 from comap_jax.data.episode import ABSENT, Text
 from comap_jax.data.prompts import History, Prompt, Prompts, flatten
@@ -16,8 +22,8 @@ from comap_jax.sampling.requests import Completion
 class Decoding:
     """How the policy samples. Temperature 0 is greedy."""
 
-    temperature: float = 0.7
-    top_p: float = 0.9
+    temperature: float = 1.0
+    top_p: float = 1.0
 
     def __post_init__(self) -> None:
         if self.temperature < 0 or not 0 < self.top_p <= 1:
@@ -36,7 +42,14 @@ class Policy:
 
     async def draft(self, history: History, purpose: str = "draft") -> Text:
         """Drafts of one decision differ only if their purposes do."""
+        if history.listed:
+            return await self._choose(history, history.drafting(), purpose)
         return (await self._draft(history, **self._sampling(purpose)))[0]
+
+    async def chance(self, history: History, action: str) -> float:
+        """The probability of drafting a listed action."""
+        ids, prompt = history.prompts.listed(action).ids, flatten(history.drafting())
+        return math.exp(sum([(await self._next(history, prompt, ids[:at]))[ids[at]] for at in range(len(ids))]))
 
     async def likeliest(self, history: History, start: Tokens = ()) -> tuple[Text, list[tuple[Tokens, float]]]:
         """The greedy draft that begins with `start`, and the starts that branch off it later, each with its
@@ -70,6 +83,8 @@ class Policy:
             prompt = history.reflecting(draft, future)
             reflection = await self._write(history.prompts, prompt, settings.reflection_tokens, "reflection")
         prompt = history.refining(draft, future, reflection)
+        if history.listed:
+            return reflection, await self._choose(history, prompt, "refined")
         return reflection, await self._write(history.prompts, prompt, settings.refined_tokens, "refined")
 
     async def likelihood(self, history: History, action: Text) -> float:
@@ -78,6 +93,26 @@ class Policy:
         return statistics.fmean(
             (await self.generate(prompt=flatten(prompt), max_tokens=len(ids), forced=ids)).log_probs
         )
+
+    async def _choose(self, history: History, prompt: Prompt, purpose: str) -> Text:
+        """A listed action, a token at a time. The model is asked only where the actions part."""
+        rng, flat, ids, log_probs = random.Random(f"{self.seed}/{purpose}"), flatten(prompt), Tokens(), list[float]()
+        while options := await self._next(history, flat, ids):
+            ranked = sorted(options, key=lambda token: -options[token])
+            mass = list(itertools.accumulate(math.exp(options[token]) for token in ranked))
+            kept = 1 + sum(total < self.decoding.top_p for total in mass[:-1]) if self.decoding.temperature else 1
+            ids += tuple(rng.choices(ranked[:kept], cum_weights=mass[:kept]))
+            log_probs.append(options[ids[-1]])
+        action = next(action for action in history.listed if history.prompts.listed(action).ids == ids)
+        return Text(action, ids, tuple(log_probs))
+
+    async def _next(self, history: History, prompt: Tokens, start: Tokens) -> dict[int, float]:
+        """The log-probability of each token with which a listed action goes on. A group shares these requests."""
+        if len(allowed := history.allowed(start)) < 2:
+            return dict.fromkeys(allowed, 0.0)
+        (logits,) = (await self.generate(prompt=prompt + start, max_tokens=1, among=allowed)).alternatives
+        scaled = np.array(list(logits.values())) / (self.decoding.temperature or 1)
+        return dict(zip(logits, scipy.special.log_softmax(scaled).tolist(), strict=True))
 
     async def _draft(self, history: History, **how: Any) -> tuple[Text, Completion]:
         """A thought that runs out of tokens is closed, and the action is written after it."""

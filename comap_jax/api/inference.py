@@ -48,12 +48,18 @@ class Game:
         #: The latest decision, with its draft, prediction, p, refined action and whether that was chosen.
         self.last: Step | None = None
 
-    def observe(self, observation: str) -> None:
+    def observe(self, observation: Observation | str) -> None:
         """Takes the reply to the last action."""
         if not (self.last and self.awaits_reply):
             raise UserError("A game takes one observation after each action.")
-        self.transcript.record(self.last, observation)
+        self.transcript.record(self.last, _seen(observation).text)
+        self.transcript.offer(_seen(observation).admissible)
         self.awaits_reply = False
+
+
+def _seen(observation: Observation | str) -> Observation:
+    """A whole observation holds the agent to the actions that it lists, if that is how it was trained."""
+    return Observation(observation) if isinstance(observation, str) else observation
 
 
 class Loaded:
@@ -69,8 +75,9 @@ class Loaded:
     def _run(self, job: Job[T]) -> T:
         return self._scheduler.run([job])[0]
 
-    def _begin(self, opening: str, task: str = "", turns: Sequence[tuple[str, str]] = ()) -> Game:
-        transcript = Transcript(self._actor.prompts, self._actor.language, task, opening)
+    def _begin(self, opening: Observation | str, task: str = "", turns: Sequence[tuple[str, str]] = ()) -> Game:
+        transcript = Transcript(self._actor.prompts, self._actor.language, task, _seen(opening).text)
+        transcript.offer(_seen(opening).admissible)
         for past, reply in turns:
             transcript.record(Step(self._actor.prompts.action(past)), reply)
         return Game(transcript)
@@ -82,10 +89,7 @@ class Loaded:
         return game.last
 
     async def _foresee(self, slot: Slot, game: Game, action: str) -> Observation:
-        history, played = game.transcript.history, self._actor.prompts.action(action)
-        outcome = await self._actor.predict(slot, history, played)
-        ending = await self._actor.predict_ending(slot, history, played, outcome)
-        return Observation(outcome.text, reward=ending.reward, done=ending.done, success=ending.success)
+        return await self._actor.outlook(slot, game.transcript.history, self._actor.prompts.action(action))
 
 
 def _no_environment() -> Environment:
@@ -99,18 +103,18 @@ class Agent(Loaded):
     #: The latest decision.
     last: Step | None = None
 
-    def reset(self, observation: str, task: str = "") -> None:
+    def reset(self, observation: Observation | str, task: str = "") -> None:
         """Begins an episode. `task` names its random numbers: a run's evaluation uses the task's id."""
         self._game, self.last = self._begin(observation, task), None
 
-    def act(self, observation: str | None = None) -> str:
+    def act(self, observation: Observation | str | None = None) -> str:
         """The next action, given the reply to the last one. An episode's first call takes no observation."""
         if (game := self._game) is None:
             raise UserError("Call reset with the first observation before act.")
         if (observation is None) != (self.last is None):
             raise UserError("After reset, call act() with nothing, and from then on with the reply to its last action.")
-        if self.last:
-            game.transcript.record(self.last, observation)
+        if observation is not None:
+            game.observe(observation)
         self.last = step = self._run(functools.partial(self._decide, game=game))
         return step.action.text
 
@@ -118,7 +122,7 @@ class Agent(Loaded):
 class BatchedAgent(Loaded):
     """It plays many games at once, each as `Agent` would."""
 
-    def begin(self, observation: str, task: str = "") -> Game:
+    def begin(self, observation: Observation | str, task: str = "") -> Game:
         return self._begin(observation, task)
 
     def act(self, games: Sequence[Game]) -> list[str]:

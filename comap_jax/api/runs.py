@@ -10,7 +10,7 @@ from comap_jax.data.episode import Episode
 from comap_jax.data.shards import Trajectories
 from comap_jax.errors import UserError
 from comap_jax.experiment import configuration
-from comap_jax.experiment.stages import round_name
+from comap_jax.experiment.plan import round_name
 from comap_jax.run import loop
 from comap_jax.run.opening import open_run
 from comap_jax.storage.workdir import Workdir

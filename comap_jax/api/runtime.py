@@ -31,7 +31,7 @@ def _reuse_freed_memory() -> None:
     """XLA allocates a step's scratch space on every call. Mapped afresh, its page faults take a quarter of the time."""
     libc = ctypes.CDLL(None)
     libc.mallopt(_M_MMAP_MAX, 0)
-    libc.mallopt(_M_TRIM_THRESHOLD, 2**30)
+    libc.mallopt(_M_TRIM_THRESHOLD, -1)
 
 
 def _join(cluster: str) -> None:

@@ -7,7 +7,7 @@ import pathlib
 from collections.abc import Sequence
 from typing import Any
 
-from comap_jax import envs
+from comap_jax import envs, migrations
 from comap_jax.api import runtime
 from comap_jax.api.runs import Place
 from comap_jax.data.prompts import Prompts
@@ -17,8 +17,8 @@ from comap_jax.envs.protocol import Language
 from comap_jax.errors import UserError
 from comap_jax.experiment import configuration
 from comap_jax.experiment.acting import without_absent_training_code
+from comap_jax.experiment.plan import round_name
 from comap_jax.experiment.settings import Experiment
-from comap_jax.experiment.stages import round_name
 from comap_jax.models import export, hub, pretrained
 from comap_jax.models.qwen3 import initial_head
 from comap_jax.models.roles import POLICY, ROLES, WORLD_MODEL, Weights
@@ -28,7 +28,7 @@ from comap_jax.storage import tokenizer_files
 from comap_jax.storage.workdir import Workdir
 
 #: An export's own file, and the version of its layout.
-MANIFEST, FORMAT_VERSION = "comap.json", 1
+MANIFEST, FORMAT_VERSION = "comap.json", migrations.FORMAT_VERSION
 _OWN_LANGUAGES = "comap_jax.envs."
 
 
@@ -89,17 +89,13 @@ def choose_round(source: Workdir, wanted: int | str | None) -> int | None:
 
 
 def stored_config(source: Workdir) -> str:
-    text = source.config.read_text()
+    text = source.stored_config()
     return without_absent_training_code(text) if _is_export(source) else text
 
 
 def from_export(folder: pathlib.Path, experiment: Experiment, config: str, language: Language | None) -> Trained:
     manifest, settings = hub.read_json(folder / MANIFEST), experiment.model
-    if manifest.get("format_version") != FORMAT_VERSION:
-        raise UserError(
-            f"{folder} has format {manifest.get('format_version')}, and this release reads format {FORMAT_VERSION}. "
-            "Upgrade comap_jax."
-        )
+    migrations.check(manifest.get("format_version"), folder)
     if not manifest["adapters"]:
         world = str(folder / WORLD_MODEL) if settings.are_two else None
         settings = dataclasses.replace(

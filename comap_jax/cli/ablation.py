@@ -21,13 +21,13 @@ from comap_jax.evaluation.results import EPISODES, check_alike, result_of, write
 from comap_jax.experiment import configuration
 from comap_jax.experiment.settings import Experiment
 from comap_jax.files import locate, write_atomically
+from comap_jax.migrations import FORMAT_VERSION
 from comap_jax.run import budget, loop
 from comap_jax.run.context import RolloutContext
 from comap_jax.run.opening import open_run
 from comap_jax.storage import tokenizer_files
 from comap_jax.storage.workdir import Workdir
 
-FORMAT_VERSION = 1
 _FULL = "full"
 _PACKAGED, _METHODS = "ablations/", "methods/"
 

@@ -41,8 +41,8 @@ def build_parser() -> argparse.ArgumentParser:
         return sub
 
     own = "where the run lives; running again resumes it (default: runs/<configs>)"
-    train = command("train", "Warm up, then collect, train and evaluate for each round.", own)
-    collect = command("collect", "Collect the episodes that a run's next stage will train on.", own)
+    train = command("train", "Play episodes and learn from them, step by step.", own)
+    collect = command("collect", "Collect the episodes that a run's next step will train on.", own)
     selfcheck = command(
         "selfcheck", "Try the environment, the kernel, the weights, the storage and a restore.", "a run's place"
     )

@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import dataclasses
 import json
 import os
 import pathlib
@@ -14,7 +13,6 @@ import jax
 from comap_jax.api import exporting, runtime, trained
 from comap_jax.cli import ablation, data, doctor, playing, serving
 from comap_jax.console import Console
-from comap_jax.data.prompts import Prompting
 from comap_jax.errors import UserError
 from comap_jax.experiment import configuration
 from comap_jax.experiment.settings import Experiment
@@ -34,7 +32,7 @@ def train(arguments: argparse.Namespace) -> None:
     with _open(arguments) as run:
         evaluated = len(run.workdir.rounds())
         loop.finish(run)
-        if len(run.workdir.rounds()) == evaluated:
+        if len(run.workdir.rounds()) == evaluated > run.experiment.rounds.count:
             run.console.results(run.workdir.rounds())
             run.console.say("This run was already finished. Raise Rounds.count to go on.")
         spent = (f"{run.log.total(f'{part}_seconds'):.0f} s {part}" for part in ("environment", "sampling", "training"))
@@ -44,9 +42,9 @@ def train(arguments: argparse.Namespace) -> None:
 
 def collect(arguments: argparse.Namespace) -> None:
     with _open(arguments) as run:
-        if (stage := loop.collect_next(run)) is None:
+        if (step := loop.collect_next(run)) is None:
             raise UserError("Every round of this run is trained. Raise Rounds.count to collect another.")
-        run.console.say(f"The split {stage.name} is in {run.workdir.trajectories.folder}")
+        run.console.say(f"Step {step.number}, of the split {step.split}, is in {run.workdir.trajectories.folder}")
 
 
 def evaluate(arguments: argparse.Namespace) -> None:
@@ -60,17 +58,9 @@ def evaluate(arguments: argparse.Namespace) -> None:
     if saved and saved.folder.exists():
         raise UserError(f"{saved.folder} exists already. Give --save a new folder.")
 
-    source, bindings = Workdir(arguments.workdir) if arguments.workdir else None, []
+    source = Workdir(arguments.workdir) if arguments.workdir else None
     number = trained.choose_round(source, arguments.round) if source else None
-    if arguments.model:
-        bindings = [f"Model.pretrained = {arguments.model!r}", "Model.lora = @Lora()"]
-        # A from-scratch config's prompts are bare markers, which would tell a pretrained model nothing.
-        if (
-            arguments.config
-            and configuration.load(arguments.config, [], default="base/pretrained")[0].model.pretrained is None
-        ):
-            defaults = dataclasses.asdict(Prompting()).items()
-            bindings += (f"Prompting.{name} = {value!r}" for name, value in defaults if name != "note_tokens")
+    bindings = [f"Model.pretrained = {arguments.model!r}"] if arguments.model else []
     experiment, config = _configure(arguments, source, "base/pretrained", bindings)
     with RolloutContext(experiment) as context:
         split = arguments.split or experiment.env.test_split

@@ -9,7 +9,7 @@ from comap_jax.api import trained
 from comap_jax.api.inference import Agent, WorldModel
 from comap_jax.cli.showing import decision, say
 from comap_jax.errors import UserError
-from comap_jax.experiment.stages import spread
+from comap_jax.experiment.tasks import spread
 
 
 def play(arguments: argparse.Namespace) -> None:
@@ -30,9 +30,9 @@ def play(arguments: argparse.Namespace) -> None:
 
 
 def _watching(env: envs.Environment, agent: Agent, seen: envs.Observation, task: str, limit: int) -> envs.Observation:
-    agent.reset(seen.text, task)
+    agent.reset(seen, task)
     for index in range(limit):
-        seen = env.step(agent.act(seen.text if index else None))
+        seen = env.step(agent.act(seen if index else None))
         assert agent.last
         say(decision(agent.last, seen.text))
         if seen.done or (sys.stdin.isatty() and _typed("Enter goes on, and q stops: ") in ("q", None)):

@@ -93,6 +93,8 @@ class Step:
     expert_thought: str = ""
     #: What the policy read after the latest observation when it wrote the draft. Training shows it the same.
     note_read: Tokens = ()
+    #: The actions that the policy was held to, as a JSON list. Training holds it to the same.
+    listed: str = ""
 
     def extra(self, name: str, default: Any = None) -> Any:
         return json.loads(self.extras).get(name, default) if self.extras else default
@@ -134,3 +136,5 @@ class Episode:
     imagined: bool = False
     #: Steps of the real environment that collecting it took, with every probe and played-out branch.
     real_steps: int = 0
+    #: How many steps of the run had trained the weights that sampled it, or -1 if that is not known or none did.
+    weights_step: int = -1

@@ -2,11 +2,12 @@
 
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import jax
 import numpy as np
 
-from comap_jax.data.rows import CHUNK, Batch, Example, Rows, Targets, Trees
+from comap_jax.data.rows import CHUNK, Batch, Example, Menus, Rows, Targets, Trees
 from comap_jax.data.trees import merge
 from comap_jax.errors import UserError, at_least, at_most
 
@@ -42,6 +43,7 @@ class Packing:
 def _sizes(piece: Rows) -> dict[tuple[str, str], int]:
     return {
         ("trees", ""): np.size(piece.trees.tokens),
+        ("menus", ""): np.size(piece.menus.token),
         **{("targets", term): np.size(targets.token) for term, targets in piece.targets.items()},
         **{("teachers", term): np.size(trees.tokens) for term, trees in piece.teachers.items()},
     }
@@ -66,17 +68,20 @@ class _Row:
         return fits
 
     def write(self, rows: Rows, index: int) -> None:
-        def copy(source: Trees | Targets, destination: Trees | Targets, offset: int) -> None:
+        def copy(source: tuple[Any, ...], destination: tuple[Any, ...], offset: int) -> None:
             for values, array in zip(source, destination, strict=True):
                 array[index, offset : offset + len(values)] = values
 
         for piece, offsets in self.pieces:
-            start = offsets.get(("trees", ""), 0)
+            start, menu_start = offsets.get(("trees", ""), 0), offsets.get(("menus", ""), 0)
+            copy(piece.menus._replace(number=piece.menus.number + menu_start), rows.menus, menu_start)
             copy(piece.trees._replace(ends=piece.trees.ends + start), rows.trees, start)
             for term, targets in piece.targets.items():
                 teacher_start = offsets.get(("teachers", term), 0)
                 moved = targets._replace(
-                    source=targets.source + start, teacher_source=targets.teacher_source + teacher_start
+                    source=targets.source + start,
+                    teacher_source=targets.teacher_source + teacher_start,
+                    menu=targets.menu + menu_start * (targets.menu > 0),
                 )
                 copy(moved, rows.targets[term], offsets.get(("targets", term), 0))
                 if trees := piece.teachers.get(term):
@@ -111,7 +116,10 @@ class _Shelf:
 
 
 def pack(episodes: Iterable[Sequence[Examples]], layout: Layout, packing: Packing, devices: int = 1) -> Iterator[Batch]:
-    """Batches that hold every example of every decision once. `devices` share each micro-batch's rows."""
+    """Batches that hold every example of every decision once. `devices` share each micro-batch's rows.
+
+    Each of `episodes` is a run of decisions that may share the start of their prompts.
+    """
     shelves = {learner: _Shelf(packing.row_length) for learner in layout}
 
     def batches(finish: bool) -> Iterator[Batch]:
@@ -140,11 +148,13 @@ def pack(episodes: Iterable[Sequence[Examples]], layout: Layout, packing: Packin
 
 def _stack(rows: Sequence[_Row], terms: Mapping[str, bool], packing: Packing, devices: int) -> Rows:
     length, per_pass = packing.row_length, packing.micro_batch_rows * devices
-    capacity = -(-packing.max_rows // per_pass) * per_pass
+    # Given room for one pass alone, XLA would lift it out of its loop, and run it even when it is empty.
+    capacity = max(2, -(-packing.max_rows // per_pass)) * per_pass
     empty = Rows(
         Trees.padding(length),
         {term: Targets.padding(length) for term in terms},
         {term: Trees.padding(length) for term, has_teacher in terms.items() if has_teacher},
+        Menus.padding(length),
     )
     stacked = jax.tree.map(lambda array: np.tile(array, (capacity, 1)), empty)
     for index, row in enumerate(rows):

@@ -5,7 +5,9 @@ trunk, and every prompt is a branch: the trunk plus something that later prompts
 """
 
 import dataclasses
+import functools
 import itertools
+import json
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -62,6 +64,8 @@ class Prompting:
     think_block: bool = False
     #: The policy reads its earlier thoughts. The world model never does.
     keep_thoughts: bool = False
+    #: Where a game lists its actions, the policy chooses among those. A draft with a thought is written freely.
+    listed_actions: bool = False
 
     def __post_init__(self) -> None:
         if self.thought_tokens < 0 or (not self.thought_tokens and (self.think_block or self.keep_thoughts)):
@@ -107,6 +111,7 @@ class Prompts:
         self.policy_head = with_system if phrase["policy_system"] else template.before_lone_user
         self.world_head = template.before_system + phrase["world_system"]
 
+        self.listed = functools.lru_cache(maxsize=2**14)(self._listed)
         #: The commonest ending.
         self.goes_on = self.ending(Ending()).ids
         self.action_limit = max(prompting.draft_tokens, prompting.refined_tokens)
@@ -134,6 +139,15 @@ class Prompts:
 
     def action(self, text: str) -> Text:
         return Text(text, self._ids(text)[: self.action_limit])
+
+    def _listed(self, action: str) -> Text:
+        """A listed action, whole."""
+        if len(ids := self._ids(action)) > self.action_limit:
+            raise UserError(
+                f"The game lists the action {action[:60]!r}, which takes {len(ids)} tokens. "
+                f"Raise Prompting.draft_tokens from {self.settings.draft_tokens} to that or more."
+            )
+        return Text(action, ids)
 
     def observation(self, text: str) -> Text:
         return self._fitted(text, self.observation_limit)
@@ -206,7 +220,8 @@ class Prompts:
         """Each step of an episode, with the history that it was decided on."""
         history = History.of(self, episode.opening)
         for step in episode.steps:
-            yield dataclasses.replace(history, note=step.note_read) if step.note_read else history, step
+            own = dataclasses.replace(history, note=step.note_read) if step.note_read else history
+            yield own.listing(json.loads(step.listed)) if step.listed else own, step
             history = history.after(step)
 
 
@@ -224,6 +239,8 @@ class History:
     note: Tokens = ()
     #: Each turn's action with its thought, if those are kept.
     said: tuple[Tokens, ...] = ()
+    #: The actions that the policy is held to now. With none, it writes freely.
+    listed: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, prompts: Prompts, opening: Text) -> "History":
@@ -241,6 +258,14 @@ class History:
     def latest_drawing(self) -> str:
         """The latest text that holds a grid, or nothing."""
         return next((text for text in (*(seen for _, seen in self.past[::-1]), self.task) if split_grid(text)[1]), "")
+
+    def listing(self, actions: Sequence[str]) -> "History":
+        return dataclasses.replace(self, listed=tuple(dict.fromkeys(actions)))
+
+    def allowed(self, start: Tokens) -> Tokens:
+        """The tokens with which a listed action goes on from `start`."""
+        spelt = (self.prompts.listed(action).ids for action in self.listed)
+        return tuple(sorted({ids[len(start)] for ids in spelt if ids[: len(start)] == start != ids}))
 
     def noting(self, text: str) -> "History":
         return dataclasses.replace(self, note=self.prompts.tokenizer.encode("\n") + self.prompts.note(text))

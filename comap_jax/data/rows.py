@@ -37,6 +37,8 @@ class Example:
     teacher_prompt: Prompt | None = None
     #: What each token adds to the denominator of that mean, if not its weight.
     tally: float | None = None
+    #: If the sampler was held to listed actions: for each token, those that it chose among.
+    allowed: tuple[Tokens, ...] = ()
 
 
 class Trees(NamedTuple):
@@ -49,7 +51,7 @@ class Trees(NamedTuple):
     @classmethod
     def padding(cls, length: int) -> "Trees":
         zeros = np.zeros(length, np.int32)
-        return cls(zeros, zeros, np.arange(1, length + 1, dtype=np.int32))
+        return cls(zeros - 1, zeros, np.arange(1, length + 1, dtype=np.int32))
 
 
 class Targets(NamedTuple):
@@ -65,11 +67,24 @@ class Targets(NamedTuple):
     tally: Float[Array, "*rows targets"]
     #: 1 at an example's first token.
     first: Int[Array, "*rows targets"]
+    #: The number of the row's menu that the token was chosen from, or 0 for the whole vocabulary.
+    menu: Int[Array, "*rows targets"]
 
     @classmethod
     def padding(cls, length: int) -> "Targets":
         index, zero = np.zeros(length, np.int32), np.zeros(length, np.float32)
-        return cls(index, index, index, zero, zero, zero, zero + 1, zero, index)
+        return cls(index, index, index, zero, zero, zero, zero + 1, zero, index, index)
+
+
+class Menus(NamedTuple):
+    """Sets of tokens, end to end. A menu's number is 1 more than the index at which it starts. Padding has -1."""
+
+    number: Int[Array, "*rows length"]
+    token: Int[Array, "*rows length"]
+
+    @classmethod
+    def padding(cls, length: int) -> "Menus":
+        return cls(np.full(length, -1, np.int32), np.zeros(length, np.int32))
 
 
 class Rows(NamedTuple):
@@ -78,6 +93,7 @@ class Rows(NamedTuple):
     trees: Trees
     targets: dict[str, Targets]
     teachers: dict[str, Trees]
+    menus: Menus
 
 
 #: Rows for each set of weights, shaped [micro-batches, rows, length], the empty rows last.

@@ -13,11 +13,12 @@ import tensorflow_datasets as tfds
 from google.protobuf import message
 from tensorflow_datasets.proto import tf_example_pb2
 
+from comap_jax import migrations
 from comap_jax.data.episode import ABSENT, Episode, Step, Text
 from comap_jax.errors import UserError
+from comap_jax.migrations import FORMAT_VERSION
 from comap_jax.models.tokenizer import Tokens
 
-FORMAT_VERSION = 1
 _STEPS = tuple[Step, ...]
 _SCALARS: dict[Any, Any] = {int: np.int64, bool: np.bool_, float: np.float32}
 _VECTORS: dict[Any, Any] = {Tokens: (int, np.int32), tuple[float, ...]: (float, np.float32)}
@@ -29,11 +30,8 @@ def features() -> Any:
     return tfds.features.FeaturesDict({"format_version": np.int64, **_feature(Episode)})
 
 
-def lacks_columns(record: bytes) -> bool:
-    """Whether it was written before some field existed."""
-    blank = encode(Episode("", ABSENT, (Step(ABSENT),)))
-    theirs, ours = (set(tf_example_pb2.Example.FromString(it).features.feature) for it in (record, blank))
-    return not ours <= theirs
+def version_of(record: bytes) -> int | None:
+    return next(iter(_read(tf_example_pb2.Example.FromString(record).features.feature, "format_version", int)), None)
 
 
 def _feature(kind: Any) -> Any:
@@ -83,12 +81,7 @@ def decode(record: bytes, source: str) -> Episode:
 
 def _decode(record: bytes, source: str) -> Episode:
     columns = tf_example_pb2.Example.FromString(record).features.feature
-    version = _read(columns, "format_version", int)
-    if version != [FORMAT_VERSION]:
-        raise UserError(
-            f"{source} holds episodes of format {version[0] if version else 'unknown'}, and this release reads "
-            f"format {FORMAT_VERSION}. Upgrade comap_jax."
-        )
+    migrations.check(next(iter(_read(columns, "format_version", int)), None), source)
     return _read(columns, "", Episode)[0]
 
 

@@ -1,4 +1,4 @@
-"""A folder of TFRecord shards that TFDS can open: one split for each time that episodes were collected."""
+"""A folder of TFRecord shards that TFDS can open: one split for each round, and for each of its evaluations."""
 
 import itertools
 import json
@@ -15,8 +15,9 @@ from comap_jax.data import schema, tfrecord
 from comap_jax.data.episode import Episode
 from comap_jax.errors import UserError
 from comap_jax.files import locate, write_atomically
+from comap_jax.migrations import FORMAT_VERSION
 
-_NAME = "comap_episodes"
+_NAME, _VERSION = "comap_episodes", f"{FORMAT_VERSION}.0.0"
 _INFO, _FEATURES = "dataset_info.json", "features.json"
 
 
@@ -25,6 +26,7 @@ class Trajectories:
 
     def __init__(self, folder: os.PathLike[str] | str) -> None:
         self.folder = locate(folder)
+        self._listed: tuple[bytes, dict[str, list[int]]] = b"", {}
 
     def path(self, split: str, index: int, count: int) -> epath.Path:
         return self.folder / f"{_NAME}-{split}.tfrecord-{index:05d}-of-{count:05d}"
@@ -42,13 +44,18 @@ class Trajectories:
             )
         return [schema.decode(record, str(path)) for record in records]
 
+    def count(self, path: epath.Path) -> int:
+        return sum(1 for _ in _records(path))
+
     def splits(self) -> dict[str, list[int]]:
         """The finished splits, and the number of episodes in each of their shards."""
         if not (self.folder / _INFO).exists():
             return {}
         try:
-            splits = json.loads((self.folder / _INFO).read_text())["splits"]
-            return {split["name"]: list(map(int, split["shardLengths"])) for split in splits}
+            if (text := (self.folder / _INFO).read_bytes()) != self._listed[0] or not text:
+                splits = json.loads(text)["splits"]
+                self._listed = text, {split["name"]: list(map(int, split["shardLengths"])) for split in splits}
+            return self._listed[1]
         except (ValueError, KeyError, TypeError) as error:
             raise UserError(f"{self.folder / _INFO} is damaged ({error!r}). Restore it from a copy.") from error
 
@@ -75,9 +82,18 @@ class Trajectories:
 
     def finish(self, split: str, count: int) -> None:
         """Checks a split's `count` shards and lists it in the metadata."""
-        self._add_new_columns([self.path(split, index, count) for index in range(count)])
-        lengths = [sum(1 for _ in _records(self.path(split, index, count))) for index in range(count)]
-        splits = self.splits() | {split: lengths}
+        shards = [self.path(split, index, count) for index in range(count)]
+        self._convert(shards)
+        self._describe(self.splits() | {split: list(map(self.count, shards))})
+
+    def convert(self) -> None:
+        """Rewrites the shards of an earlier format, since TFDS wants every record to have every feature. The metadata
+        goes last, and its old features are in the new records too."""
+        if self.splits() and json.loads((self.folder / _INFO).read_bytes())["version"] != _VERSION:
+            self._convert([path for split in self.splits() for path in self.shards(split)])
+            self._describe(self.splits())
+
+    def _describe(self, splits: dict[str, list[int]]) -> None:
         # TFDS writes in place, and wants to find shards there, so it gets a scratch folder with empty ones.
         with tempfile.TemporaryDirectory() as scratch:
             for name, sizes in splits.items():
@@ -86,20 +102,16 @@ class Trajectories:
                 data_dir=scratch,
                 features=schema.features(),
                 split_infos=[tfds.core.SplitInfo(name, sizes, num_bytes=0) for name, sizes in splits.items()],
-                version=f"{schema.FORMAT_VERSION}.0.0",
+                version=_VERSION,
                 check_data=False,
                 description="Episodes of a COMAP agent and its world model.",
             )
-            stored, features = self.folder / _FEATURES, pathlib.Path(scratch, _FEATURES)
-            if stored.exists() and json.loads(stored.read_bytes()) != json.loads(features.read_bytes()):
-                self._add_new_columns([path for name in self.splits() for path in self.shards(name)])
             for name in (_FEATURES, _INFO):
                 write_atomically(self.folder / name, pathlib.Path(scratch, name).read_bytes())
 
-    def _add_new_columns(self, shards: Sequence[epath.Path]) -> None:
-        """Rewrites the shards of an earlier release, since TFDS wants every record to have every feature."""
+    def _convert(self, shards: Sequence[epath.Path]) -> None:
         for path in shards:
-            if any(map(schema.lacks_columns, itertools.islice(_records(path), 1))):
+            if any(schema.version_of(it) != FORMAT_VERSION for it in itertools.islice(_records(path), 1)):
                 self.write(path, [schema.decode(record, str(path)) for record in _records(path)])
 
 

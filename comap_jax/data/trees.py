@@ -1,12 +1,12 @@
 """Merges an episode's examples into a tree, so that what their prompts share is read once."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
 from comap_jax.data.prompts import Prompt
-from comap_jax.data.rows import Example, Rows, Targets, Trees
+from comap_jax.data.rows import Example, Menus, Rows, Targets, Trees
 from comap_jax.models.tokenizer import Tokens
 
 
@@ -74,6 +74,8 @@ class _Piece:
         self.teachers: dict[str, _Tree] = {}
         self.placed: dict[str, list[tuple[Example, list[tuple[_Node, _Node]]]]] = {}
         self.counts: dict[str, int] = {}
+        #: Each menu's number, and the tokens in them all.
+        self.menus, self.offered = dict[Tokens, int](), 0
 
     def add(self, term: str, example: Example) -> bool:
         readers = [(self.tree, example.prompt)]
@@ -81,9 +83,13 @@ class _Piece:
             readers.append((self.teachers.get(term) or _Tree(), example.teacher_prompt))
         found = [(tree, tree.find(prompt, example.tokens)) for tree, prompt in readers]
         count = self.counts.get(term, 0) + len(example.tokens)
-        if max(count, *(tree.size + sum(map(len, place[2])) for tree, place in found)) > self.length:
+        menus = [menu for menu in dict.fromkeys(example.allowed) if menu not in self.menus]
+        offered = self.offered + sum(map(len, menus))
+        if max(count, offered, *(tree.size + sum(map(len, place[2])) for tree, place in found)) > self.length:
             return False
         self.counts[term] = count
+        for menu in menus:
+            self.menus[menu], self.offered = self.offered + 1, self.offered + len(menu)
         self.placed.setdefault(term, []).append((example, [tree.grow(*place) for tree, place in found]))
         if example.teacher_prompt is not None:
             self.teachers[term] = readers[1][0]
@@ -91,10 +97,12 @@ class _Piece:
 
     def arrays(self) -> Rows:
         trees, teachers = self.tree.lay_out(), {term: tree.lay_out() for term, tree in self.teachers.items()}
-        return Rows(trees, {term: _targets(placed) for term, placed in self.placed.items()}, teachers)
+        targets = {term: _targets(placed, self.menus) for term, placed in self.placed.items()}
+        pairs = np.array([(number, token) for menu, number in self.menus.items() for token in menu], np.int32)
+        return Rows(trees, targets, teachers, Menus(*pairs.reshape(-1, 2).T))
 
 
-def _targets(placed: Sequence[tuple[Example, list[tuple[_Node, _Node]]]]) -> Targets:
+def _targets(placed: Sequence[tuple[Example, list[tuple[_Node, _Node]]]], menus: Mapping[Tokens, int]) -> Targets:
     columns: list[list[float]] = [[] for _ in Targets._fields]
     for example, places in placed:
         count = len(example.tokens)
@@ -108,6 +116,7 @@ def _targets(placed: Sequence[tuple[Example, list[tuple[_Node, _Node]]]]) -> Tar
             temperature=[example.temperature] * count,
             tally=[example.weight if example.tally is None else example.tally] * count,
             first=[1] + [0] * (count - 1),
+            menu=[menus[menu] for menu in example.allowed] or [0] * count,
         )
         for column, part in zip(columns, values, strict=True):
             column += part

@@ -16,6 +16,7 @@ _NAMES = (
     "browsergym",
     "gem",
     "gymnasium",
+    "helpdesk",
     "household",
     "miniwob",
     "mix",

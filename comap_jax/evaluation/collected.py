@@ -29,6 +29,7 @@ def collection_metrics(
         "expert_queries": sum(episode.expert_queries for episode in episodes),
         "state_gated": sum(step.state_gated for step in steps),
         "labelled": sum(step.revise_label != UNKNOWN for step in steps),
+        "better_actions": sum(step.revise_label == 1 and bool(step.target) for step in steps),
         "draft_entropy": mean(-sum(step.draft.log_probs) for step in steps if step.draft.log_probs),
         "groups": len(groups),
         "groups_with_advantage": sum(groups),

@@ -63,6 +63,7 @@ async def try_drafts(slot: Slot, episode: Episode, actor: Actor) -> tuple[Episod
             outcome, won = transcript.as_foreseen(seen.text), seen.success
             branch.record(Step(drafted), seen.text)
             if not seen.done and len(branch.steps) < actor.max_steps:
+                branch.offer(seen.admissible)
                 following = await actor.decide(slot, branch, episode.task)
                 won = (await actor.play_out(slot, branch, episode.task, following.action))[-1].success
             verdicts.append(Verdict(True, won, episode.success))

@@ -12,7 +12,7 @@ from comap_jax.errors import UserError
 from comap_jax.evaluation.comparison import Outcomes, Result
 from comap_jax.evaluation.metrics import agent_metrics, world_model_metrics
 from comap_jax.evaluation.report.page import Exhibit, render
-from comap_jax.experiment.stages import IMITATION, round_name
+from comap_jax.experiment.plan import IMITATION, round_name
 from comap_jax.files import write_atomically
 from comap_jax.storage.metrics_log import MetricsLog
 from comap_jax.storage.saved_evaluation import SavedEvaluation
@@ -117,13 +117,13 @@ def _exhibit(workdir: Workdir, choice: str, count: int) -> Exhibit:
     if count:
         tested = list(store.episodes(f"test_{name}"))
         shown[f"Test episodes of round {result.round}: solved and failed in turn"] = _mixed(tested, count)
-        groups = itertools.groupby(store.episodes(name), lambda episode: episode.group)
+        groups = itertools.groupby(
+            store.episodes(name) if name in store.splits() else (), lambda episode: episode.group
+        )
         shown[f"Training episodes of round {result.round}"] = [
             next(own) for _, own in itertools.islice(groups, count // 4)
         ]
-    return Exhibit(
-        result, MetricsLog(workdir.path, writes=False).records("train"), shown, workdir.memories(name).get("agent")
-    )
+    return Exhibit(result, MetricsLog(workdir.path, writes=False).records(), shown, workdir.memories(name).get("agent"))
 
 
 def _mixed(episodes: Sequence[Episode], count: int) -> list[Episode]:

@@ -1,7 +1,6 @@
 """Builds an `Experiment` from gin files and bindings."""
 
 import collections.abc
-import contextlib
 import dataclasses
 import difflib
 import functools
@@ -20,16 +19,22 @@ import gin
 import comap_jax
 from comap_jax.envs.shared.chat import Endpoint
 from comap_jax.errors import UserError
-from comap_jax.experiment.identity import RENAMED
 from comap_jax.experiment.parts import PARTS
 from comap_jax.experiment.settings import Env, Experiment
+from comap_jax.migrations import RENAMED
 from comap_jax.sampling.local import LocalModel
 
 _PACKAGE = pathlib.Path(comap_jax.__file__).resolve().parent
 #: Inside the package once installed, and beside it in a checkout.
 CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 
-_METHOD = CONFIGS / "base" / "comap.gin"
+_METHOD, _PRETRAINED = CONFIGS / "base" / "comap.gin", CONFIGS / "base" / "pretrained.gin"
+#: The packaged configs for a model from scratch, and the settings that they lend a pretrained one: a game and a budget.
+_FROM_SCRATCH = re.compile(r"from_scratch|quickstart|smoke|\w+_tiny")
+_LENT = re.compile(
+    r"(Env|Evaluation|Run|Mesh)\.\w+|Rounds\.(count|steps|tasks|group_size|real_steps|max_steps|replay)"
+    r"|Warmup\.(demonstrations|reflection_episodes|replay|split)"
+)
 _SECTIONS: dict[str, Any] = {
     field.name: field.type for field in dataclasses.fields(Experiment) if field.name not in ("agent", "world_model")
 }
@@ -43,14 +48,12 @@ class _Macros(gin.config.ParserDelegate):
         super().__init__()
         self._defined: dict[str, str] = {}
         self._used: set[str] = set()
+        #: The model is known to be a pretrained one.
+        self.pretrained = False
 
     def macro(self, name: str) -> Any:
         self._used.add(name)
         return super().macro(name)
-
-    def configurable_reference(self, scoped_selector: str, evaluate: bool) -> Any:
-        scope, slash, name = scoped_selector.rpartition("/")
-        return super().configurable_reference(scope + slash + _current(name), evaluate)
 
     def define(self, name: str, value: Any, where: str, in_file: bool) -> None:
         gin.bind_parameter((name, "gin.macro", "value"), value)
@@ -81,27 +84,34 @@ def load(
     """The experiment, and its operative config: `stored` or the defaults, `configs`, `bindings`, the
     configs of an ablation's `variant`, and the bindings that come `last`.
 
-    Configs that choose no model are overlays, and go on top of `default`.
+    Configs that choose no model are overlays, and go on top of `default`. Wherever a pretrained model is named, its
+    recipe is the defaults.
     """
     found, builders = list(map(_find, (*configs, *variant))), _register()
     tuned = [_with_tuning(path, found[:index]) for index, path in enumerate(found)]
     paths, overlays = (list(itertools.chain(*part)) for part in (tuned[: len(configs)], tuned[len(configs) :]))
     macros = _Macros()
 
-    def parse_files(*first: pathlib.Path) -> None:
+    def parse(*first: pathlib.Path) -> dict[str, Any]:
+        """Returns the model's settings as the configs left them."""
         gin.clear_config()
         _parse(stored, "the run's config.gin", macros)
         for path in (*first, *paths):
             _parse_file(path, macros)
+        chosen = gin.get_bindings("Model", resolve_references=False)
+        for binding in bindings:
+            _parse(binding, f"--set {binding!r}", macros)
+        for path in overlays:
+            _parse_file(path, macros)
+        _parse("\n".join(last), "the ablation", macros)
+        return chosen
 
-    parse_files(*([] if stored else [_METHOD]))
-    if not {"pretrained", "preset"} & gin.get_bindings("Model", resolve_references=False).keys():
-        parse_files(_METHOD, _find(default))
-    for binding in bindings:
-        _parse(binding, f"--set {binding!r}", macros)
-    for path in overlays:
-        _parse_file(path, macros)
-    _parse("\n".join(last), "the ablation", macros)
+    chooses = {"pretrained", "preset"} & parse(*([] if stored else [_METHOD])).keys()
+    if not stored and gin.get_bindings("Model", resolve_references=False).get("pretrained"):
+        macros.pretrained = True
+        parse(_METHOD, _PRETRAINED)
+    elif not chooses:
+        parse(_METHOD, _find(default))
     macros.check()
     try:
         sections = {name: builders[kind]() for name, kind in _SECTIONS.items()}
@@ -139,7 +149,8 @@ def _parse_file(path: pathlib.Path, macros: _Macros, including: tuple[pathlib.Pa
 
 def _parse(text: str, source: str, macros: _Macros, including: tuple[pathlib.Path, ...] = ()) -> None:
     """Applies statements one at a time, so that an error can name its line and an include can be a packaged name."""
-    line = 1
+    line, packaged = 1, bool(including) and including[-1].is_relative_to(CONFIGS)
+    lends = macros.pretrained and packaged and _FROM_SCRATCH.fullmatch(including[-1].stem)
     try:
         for statement in gin.config_parser.ConfigParser(text, macros):
             line = statement.location.line_num
@@ -150,7 +161,7 @@ def _parse(text: str, source: str, macros: _Macros, including: tuple[pathlib.Pat
             elif isinstance(statement, gin.config_parser.BindingStatement) and not statement.arg_name:
                 name = "/".join(filter(None, (statement.scope, statement.selector)))
                 macros.define(name, statement.value, _where(source, line, including), in_file=bool(including))
-            elif isinstance(statement, gin.config_parser.BindingStatement):
+            elif isinstance(statement, gin.config_parser.BindingStatement) and (not lends or _is_lent(statement)):
                 _bind(statement.scope, statement.selector, statement.arg_name, statement.value)
     except SyntaxError as error:
         hint = " Write `Section.setting = value`, with text in quotes and True, False or None capitalised."
@@ -161,13 +172,17 @@ def _parse(text: str, source: str, macros: _Macros, including: tuple[pathlib.Pat
         raise UserError(f"{_where(source, line, including)}: {_first_line(error)}") from error
 
 
+def _is_lent(binding: Any) -> bool:
+    return bool(_LENT.fullmatch(f"{binding.selector}.{binding.arg_name}"))
+
+
 def _where(source: str, line: int | None, including: tuple[pathlib.Path, ...]) -> str:
     return f"{source}, line {line}" if including else source
 
 
 def _bind(scope: str, selector: str, name: str, value: Any) -> None:
-    selector = _current(selector)
-    name = RENAMED.get(f"{selector}.{name}", name).rpartition(".")[2]
+    if (old := f"{selector}.{name}") in RENAMED or ((old := selector) in RENAMED and not is_known(selector)):
+        raise UserError(f"{old} is now {RENAMED[old]}.")
     # An environment may have several parts for a model to play, each under a scope of its own.
     if scope not in ("", "warmup") and selector in _CLASSES.keys() - {Endpoint.__name__, LocalModel.__name__}:
         raise UserError(f"There is no scope {scope!r}. The warm-up's terms are under warmup/.")
@@ -187,19 +202,9 @@ def is_known(selector: str) -> bool:
     """Whether it names a section, a part, or something that the user has registered."""
     _register()
     try:
-        return bool(gin.get_configurable(_current(selector)))
+        return bool(gin.get_configurable(selector))
     except ValueError:
         return False
-
-
-def _current(selector: str) -> str:
-    """Today's name for a section or a part, unless the user has registered one of their own under the old name."""
-    old = selector.removeprefix("comap.")
-    if old in RENAMED and old == selector:
-        with contextlib.suppress(ValueError):
-            gin.get_configurable(selector)
-            return selector
-    return RENAMED.get(old, selector)
 
 
 def _settings_named(name: str) -> list[str]:

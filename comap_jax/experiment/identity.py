@@ -2,36 +2,15 @@
 
 import dataclasses
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-#: Each name that a release had for a section, a setting or a part, and its name now. The old ones keep working.
-RENAMED = {
-    "Coaching": "Labeling",
-    "Credit": "Advantages",
-    "Guessing": "PredictionSamples",
-    "Rounds.reviews": "Rounds.postprocessors",
-}
 _OPERATIONAL = re.compile(
-    r"Mesh|Batching|Rounds\.count|Run\.(log_steps|profile|wandb|checkpoint_seconds|keep_rounds)"
+    r"Mesh|Batching|Rounds\.count|Run\.(log_steps|profile|wandb|checkpoint_seconds|report_seconds|keep_rounds|patience)"
     r"|Model\.(rematerialise|scan|attention)|Packing\.micro_batch_rows"
     r"|Env\.(workers|in_order|timeout|memory_gb|options\.data_dir|options\.url$)"
 )
 _OPERATIONAL_OF_AN_ENDPOINT = (".url", ".key_variable", ".timeout", ".retries")
-
-
-def renamed(text: str) -> str:
-    """A dotted name, or a list of parts, with today's names."""
-    return re.sub(rf"\b({'|'.join(map(re.escape, RENAMED))})\b", lambda old: RENAMED[old[1]], text)
-
-
-def upgraded(stored: Mapping[str, str]) -> dict[str, str]:
-    """An identity that any release stored, in today's names. A value is a name only where it says what a section or
-    a list of parts holds."""
-    return {
-        renamed(name): renamed(value) if name in RENAMED or name.rpartition(".")[2] in RENAMED else value
-        for name, value in stored.items()
-    }
 
 
 def identity_of(experiment: Any) -> dict[str, str]:
@@ -39,6 +18,26 @@ def identity_of(experiment: Any) -> dict[str, str]:
     for field in dataclasses.fields(experiment):
         _describe(field.name.capitalize(), getattr(experiment, field.name), settings)
     return {name: value for name, value in settings.items() if not _is_operational(name)}
+
+
+def not_default(experiment: Any) -> set[str]:
+    """The names in its identity whose values differ from their classes' defaults."""
+    return set(_differing("", experiment)) & identity_of(experiment).keys()
+
+
+def _differing(name: str, section: Any) -> Iterator[str]:
+    for field in dataclasses.fields(section) if dataclasses.is_dataclass(section) else ():
+        value, inner = getattr(section, field.name), f"{name}.{field.name}" if name else field.name.capitalize()
+        default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+        if isinstance(value, Mapping):
+            yield from (f"{inner}.{key}" for key in value)
+        elif isinstance(value, list | tuple):
+            yield from [inner] if tuple(value) != default else []
+            yield from (it for part in value for it in _differing(f"{inner}.{type(part).__name__}", part))
+        elif dataclasses.is_dataclass(value) and type(value) is type(default):
+            yield from _differing(inner, value)
+        elif value != default:
+            yield inner
 
 
 def _is_operational(name: str) -> bool:

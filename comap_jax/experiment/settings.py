@@ -133,7 +133,10 @@ class Model:
 
 @dataclasses.dataclass(frozen=True)
 class Warmup:
-    """Imitation of the expert, then reflection learnt from two-branch labels on the learner's own drafts."""
+    """Imitation of the expert or a file, then reflection learnt from two-branch labels on the learner's own drafts.
+
+    A pretrained model has none if there is no file and the game has no expert, or `demonstrations` is 0.
+    """
 
     terms: Sequence[Term] = ()
     demonstrations: int = 3072
@@ -163,7 +166,7 @@ class Warmup:
     def __post_init__(self) -> None:
         at_least(self, near_misses=0, minimal_pairs=0, lessons=0)
         at_most(self, near_misses=64, minimal_pairs=16, lessons=1)
-        at_least(self, demonstrations=1, epochs=0, reflection_episodes=1, reflection_epochs=0, replay=0)
+        at_least(self, demonstrations=0, epochs=0, reflection_episodes=1, reflection_epochs=0, replay=0)
         at_least(self, mistake_rate=0, rehearsal=0, learning_rate=0, reflection_learning_rate=0)
         at_most(self, demonstrations=10 * _MILLION, reflection_episodes=10 * _MILLION, replay=10 * _MILLION)
 
@@ -173,8 +176,10 @@ class Rounds:
     terms: Sequence[Term] = ()
     #: Lambda in L_policy + lambda * L_world.
     world_weight: float = 1.0
+    #: A run has `count` rounds of `steps` steps, and is evaluated after each round.
     count: int = 3
-    #: Each round plays this many tasks, `group_size` times each.
+    steps: int = 1
+    #: Each step plays this many tasks, `group_size` times each, and learns from them `epochs` times over.
     tasks: int = 256
     group_size: int = 4
     #: A step limit for collecting, if it is not the environment's. A lost episode's tail teaches little.
@@ -194,11 +199,11 @@ class Rounds:
     collector: Agent | None = None
     #: Each episode that the agent collects passes through these.
     postprocessors: Sequence[Postprocessor] = ()
-    #: Holds the world model near where the last stage left it, by the diagonal Fisher information of that stage's data.
+    #: Holds the world model near where the last round left it, by the diagonal Fisher information of its last step.
     fisher_weight: float = 0.0
-    #: With this in place of `tasks`, a round plays groups until it has taken this many steps of the real environment.
+    #: With this in place of `tasks`, a step plays groups until it has taken this many steps of the real environment.
     real_steps: int | None = None
-    #: Real episodes of every stage so far that are mixed into each epoch, for the world model alone.
+    #: Real episodes of every step so far that are mixed into each epoch, for the world model alone.
     #: A warm-up with a `split` of its own is left out, as being of another world.
     world_replay: int = 0
     #: With False, the refined action is always executed after the warm-up.
@@ -207,11 +212,15 @@ class Rounds:
     interim_tasks: int | None = None
     #: How many times further tasks are played in place of the groups that had no advantage. Not with `real_steps`.
     refills: int = 0
+    #: One episode in this many is played by the whole agent, and teaches reflection and the world model. The others
+    #: play their drafts, which costs a fraction of the tokens.
+    reflect_every: int = 1
 
     def __post_init__(self) -> None:
         if self.refills and self.real_steps:
             raise UserError("Rounds.refills would overspend Rounds.real_steps. Set one of them alone.")
-        at_least(self, refills=0, real_steps=1, world_replay=0, interim_tasks=1)
+        at_most(self, steps=_MILLION // max(self.count, 1))
+        at_least(self, steps=1, reflect_every=1, refills=0, real_steps=1, world_replay=0, interim_tasks=1)
         at_most(self, count=2000, tasks=10 * _MILLION, group_size=4096, real_steps=100 * _MILLION)
         at_most(self, replay=10 * _MILLION, world_replay=10 * _MILLION)
         at_least(self, count=0, tasks=1, group_size=1, max_steps=1, epochs=0, replay=0)
@@ -243,17 +252,20 @@ class Run:
     seed: int = 0
     shard_episodes: int = 512
     log_steps: int = 20
-    #: How often to save within a stage. The end of every stage is saved too.
+    #: How often to save within a round, and to write the report. The end of every round is saved too.
     checkpoint_seconds: float = 600.0
+    report_seconds: float = 120.0
+    #: The run stops after this many steps in a row with nothing for the policy to learn from. With None, it goes on.
+    patience: int | None = 25
     #: How many of the latest rounds keep their checkpoints. The warm-up's and the best round's always stay.
     keep_rounds: int = 3
-    #: A stage, such as "round_1", three of whose train steps are traced into the workdir's tensorboard folder.
+    #: A split, such as "round_1", three of whose updates are traced into the workdir's tensorboard folder.
     profile: str | None = None
     #: A Weights & Biases project, to which every line of metrics.jsonl is sent too.
     wandb: str | None = None
 
     def __post_init__(self) -> None:
-        at_least(self, seed=0, shard_episodes=1, log_steps=1, keep_rounds=1)
+        at_least(self, seed=0, shard_episodes=1, log_steps=1, keep_rounds=1, patience=1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -337,6 +349,8 @@ class Experiment:
         warms_up, trains = bool(self.warmup_objective.learners), bool(self.round_objective.learners)
         if self.model.endpoint and (warms_up or (self.rounds.count and trains) or self.gates):
             raise UserError("An endpoint cannot be trained. Give `--config endpoint` after a method that only prompts.")
+        if not (self.warmup.demonstrations or self.model.pretrained):
+            raise UserError("A model from scratch needs a warm-up. Raise Warmup.demonstrations from 0.")
         if not (warms_up or self.model.pretrained):
             raise UserError("Warmup.terms needs a term whose weight is not zero.")
         if self.labeling.gate_against == "teacher" and self.rounds.count and not self.round_objective.world_teacher:

@@ -218,8 +218,9 @@ class Qwen3(nn.Module):
     def __call__(
         self, tokens: Int[Array, "batch length"], attention: Attention, cache: Any = None
     ) -> tuple[Hidden, Any]:
-        """The final hidden states, and the updated cache."""
-        x = self.execution.constrain(jnp.take(self.embedding, tokens, axis=0).astype(self.dtype), "rows")
+        """The final hidden states, and the updated cache. Padding is the token -1, and its states are zero."""
+        x = jnp.where(tokens[..., None] < 0, 0, jnp.take(self.embedding, tokens, axis=0))
+        x = self.execution.constrain(x.astype(self.dtype), "rows")
         x, cache = self.layers(x, attention, cache)
         return self.final_norm(x), cache
 

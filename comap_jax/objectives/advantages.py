@@ -20,7 +20,7 @@ class Advantages:
     #: Learn better actions only from episodes that succeeded, although a label is proven in any.
     success_filter: bool = False
     #: Discounts rewards by their delay. Below 1, a quicker success is a better one.
-    discount: float = 1.0
+    discount: float = 0.95
     #: The weight of GiGPO's advantage among a group's steps that follow the same observation.
     step_weight: float = 0.0
     #: With False, an advantage is not divided by its group's standard deviation (Dr. GRPO).
@@ -67,7 +67,9 @@ def standardise(values: Sequence[float], divide: bool = True) -> list[float]:
 
 
 def sampled_tokens(episode: Episode) -> int:
-    return sum(len(step.draft.ids) + len(step.refined.ids) for step in episode.steps)
+    """A listed action is one choice, however it is spelt."""
+    samples = ((step, text) for step in episode.steps for text in (step.draft, step.refined) if text)
+    return sum(1 if step.listed else len(text.ids) for step, text in samples)
 
 
 def decisions(

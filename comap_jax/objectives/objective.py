@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from comap_jax.data.packing import Examples, Layout
-from comap_jax.data.rows import CHUNK, Example, Rows, Targets, Trees
+from comap_jax.data.rows import CHUNK, Example, Menus, Rows, Targets, Trees
 from comap_jax.errors import UserError
 from comap_jax.models import qwen3
 from comap_jax.models.attention import TreeAttention
@@ -18,7 +18,7 @@ from comap_jax.models.roles import POLICY, ROLES, WORLD_MODEL
 from comap_jax.objectives.chunks import Sums, sum_over_chunks
 from comap_jax.objectives.formulas import cross_entropy
 from comap_jax.objectives.penalties import Penalty
-from comap_jax.objectives.term import Decision, Distillation, Scores, Term
+from comap_jax.objectives.term import Decision, Distillation, Scores, Term, as_sampled
 
 
 @dataclasses.dataclass(frozen=True)
@@ -138,8 +138,8 @@ def summed_losses(
             teacher |= _table(model, teachers[term.name])
         chunks, fixed = -(-count // CHUNK), jax.lax.stop_gradient(frozen | student)
         with jax.named_scope(f"chunks.{term.name}"):
-            targets = term.prepared(targets, functools.partial(_log_probs, model, fixed, targets, chunks))
-        constants = (jax.lax.stop_gradient(teacher), frozen, targets)
+            targets = term.prepared(targets, functools.partial(_log_probs, model, fixed, targets, rows.menus, chunks))
+        constants = (jax.lax.stop_gradient(teacher), frozen, targets, rows.menus)
         loss = functools.partial(_chunk_loss, term, model)
         with jax.named_scope(f"chunks.{term.name}"):
             losses[term.name] = sum_over_chunks(loss, student, constants, chunks)
@@ -167,23 +167,23 @@ def _outputs(reader: Any, sources: Any, model: qwen3.Qwen3) -> tuple[Array, Arra
     return hidden, qwen3.token_logits(hidden, reader["table"], model.token_count, model.execution.native)
 
 
-def _log_probs(model: qwen3.Qwen3, reader: Any, targets: Targets, chunks: Array) -> Array:
-    """At the temperature that they were sampled at."""
+def _log_probs(model: qwen3.Qwen3, reader: Any, targets: Targets, menus: Menus, chunks: Array) -> Array:
+    """As they were sampled."""
 
     def write(index: Array, found: Array) -> Array:
         own = _chunk(targets, index)
-        logits = _outputs(reader, own.source, model)[1] / own.temperature[..., None]
+        logits = as_sampled(_outputs(reader, own.source, model)[1], own, menus)
         return jax.lax.dynamic_update_slice_in_dim(found, -cross_entropy(logits, own.token), index * CHUNK, 1)
 
     return jax.lax.fori_loop(0, chunks, write, jnp.zeros(targets.token.shape))
 
 
 def _chunk_loss(term: Term, model: qwen3.Qwen3, student: Any, constants: Any, index: Array) -> Sums:
-    teacher, frozen, all_targets = constants
+    teacher, frozen, all_targets, menus = constants
     targets = _chunk(all_targets, index)
     hidden, logits = _outputs(frozen | student, targets.source, model)
     taught = _outputs(frozen | teacher, targets.teacher_source, model)[1]
-    scores = Scores(targets, logits, taught, qwen3.revise_logit(hidden, student["head"]))
+    scores = Scores(targets, logits, taught, qwen3.revise_logit(hidden, student["head"]), menus)
     if getattr(losses := term.loss(scores), "shape", None) != targets.weight.shape:
         raise UserError(f"{type(term).__name__}.loss must return one loss for each target, shaped as its tokens are.")
     statistics = {name: jnp.sum(values * targets.tally) for name, values in term.statistics(scores).items()}

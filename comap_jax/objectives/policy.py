@@ -8,13 +8,17 @@ import optax
 from comap_jax.data.actions import command, split_reply
 from comap_jax.data.episode import ABSENT, UNKNOWN, Step, Text
 from comap_jax.data.lessons import lessons_of
+from comap_jax.data.prompts import History
 from comap_jax.data.rows import Example
 from comap_jax.models.roles import POLICY
+from comap_jax.models.tokenizer import Tokens
 from comap_jax.objectives import formulas
 from comap_jax.objectives.term import ClippedGradient, Decision, Distillation, Scores, Term
 
 #: The extra of a step that did nothing, and is not to be imitated.
 NO_OP = "no_op"
+#: The extra that holds the listed actions which foresight favours, each with its share.
+FAVOURED = "favoured"
 
 
 def gated_future(step: Step) -> Text:
@@ -63,14 +67,17 @@ class RefinedAction(Term):
 
 @dataclasses.dataclass(frozen=True)
 class RefinedDraft(Term):
-    """CE(better action | history), so that next time the draft is right."""
+    """CE(better action | history), so that next time the draft is right. Among listed actions, foresight finds it."""
 
     role = POLICY
     weight: float = 0.25
 
     def examples(self, decision: Decision) -> Iterator[Example]:
-        if decision.step.target and decision.trusted:
-            yield _in_place_of_the_draft(decision, decision.step.target)
+        history, step = decision.history, decision.step
+        for action, share in step.extra(FAVOURED, ()) if decision.trusted else ():
+            yield Example(history.drafting(), history.prompts.listed(action).ids, weight=share)
+        if step.target and decision.trusted and not history.listed:
+            yield _in_place_of_the_draft(decision, step.target)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -122,9 +129,19 @@ class PolicyGradient(ClippedGradient):
         ]
         if step.refined:
             samples.append((history.refining(step.draft, step.prediction, step.reflection), step.refined))
-        weight = decision.token_weight
         for prompt, sample in samples:
-            yield Example(prompt, sample.ids, decision.advantage, sample.log_probs, decision.temperature, weight)
+            allowed = _choices(history, sample.ids)
+            own = slice(len(allowed) if history.listed else None)
+            details = sample.log_probs[own], decision.temperature, decision.token_weight
+            yield Example(prompt, sample.ids[own], decision.advantage, *details, allowed=allowed)
+
+
+def _choices(history: History, ids: Tokens) -> tuple[Tokens, ...]:
+    """What each token of a listed action was chosen among, up to the last that was a choice."""
+    allowed = [history.allowed(ids[:at]) for at in range(len(ids))] if history.listed else []
+    while allowed and len(allowed[-1]) < 2:
+        allowed.pop()
+    return tuple(allowed)
 
 
 @dataclasses.dataclass(frozen=True)

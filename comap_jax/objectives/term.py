@@ -7,12 +7,13 @@ import re
 from collections.abc import Callable, Iterable
 from typing import ClassVar
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from comap_jax.data.episode import Step
 from comap_jax.data.prompts import History
-from comap_jax.data.rows import Example, Targets
+from comap_jax.data.rows import Example, Menus, Targets
 from comap_jax.errors import UserError, at_least
 from comap_jax.objectives import formulas
 
@@ -41,6 +42,19 @@ class Decision:
     token_weight: float = 1.0
 
 
+def as_sampled(logits: formulas.Logits, targets: Targets, menus: Menus) -> formulas.Logits:
+    """At the sampler's temperature, and held to the tokens that it chose among."""
+
+    def of_a_row(menu: Array, own: Menus) -> Array:
+        free = jnp.broadcast_to(menu[:, None] == 0, logits.shape[1:])
+        return free.at[:, own.token].max(menu[:, None] == own.number)
+
+    allowed = jax.lax.cond(
+        targets.menu.any(), lambda: jax.vmap(of_a_row)(targets.menu, menus), lambda: jnp.ones(logits.shape, bool)
+    )
+    return jnp.where(allowed, logits / targets.temperature[..., None], -1e30)
+
+
 @dataclasses.dataclass(frozen=True)
 class Scores:
     """The model's outputs at a chunk of targets. What a term does not read is never computed."""
@@ -49,11 +63,11 @@ class Scores:
     logits: formulas.Logits
     teacher_logits: formulas.Logits
     revise_logit: Float[Array, "*batch"]
+    menus: Menus
 
-    @property
+    @functools.cached_property
     def tempered_logits(self) -> formulas.Logits:
-        """At the temperature that the targets were sampled at."""
-        return self.logits / self.targets.temperature[..., None]
+        return as_sampled(self.logits, self.targets, self.menus)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -17,6 +17,8 @@ from comap_jax.objectives.term import ClippedGradient, Decision, Distillation, T
 SAMPLED_PREDICTION = "sampled_prediction"
 #: The extra that holds the ids of each action probed beside a demonstrated one, and the first id of its reply.
 NEAR_MISSES = "near_misses"
+#: The extra that holds the ids of other listed actions that were tried, of their outcomes and of their endings.
+TRIED = "tried"
 
 
 def _is_learnt(step: Step) -> bool:
@@ -30,6 +32,10 @@ def _as_written(decision: Decision, outcome: Text) -> Tokens:
 def _probed_draft(decision: Decision) -> Text:
     """The command in a draft that was not executed, if its real outcome is known."""
     return command(decision.history, decision.step.draft) if decision.step.draft_was_probed else ABSENT
+
+
+def _tried(step: Step) -> list[list[Text]]:
+    return [[Text(ids=tuple(ids)) for ids in own] for own in step.extra(TRIED, ())]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +54,8 @@ class NextState(Term):
         step = decision.step
         probed = _probed_draft(decision) if self.probes else ABSENT
         whole = [lesson.example(decision.history, step) for lesson in lessons_of(step) if lesson.kind == "predict"]
-        for action, outcome in ((step.action, step.outcome), (probed, step.draft_outcome)):
+        tried = _tried(step) if self.probes else []
+        for action, outcome, *_ in ([step.action, step.outcome], [probed, step.draft_outcome], *tried):
             if action and _is_learnt(step):
                 whole.append(
                     Example(decision.history.predicting(action), _as_written(decision, outcome), weight=step.priority)
@@ -74,6 +81,8 @@ class RewardAndEnd(Term):
             yield Example(history.ending(step.action, step.outcome), step.ending.ids)
             if step.draft_ending and (drafted := _probed_draft(decision)):
                 yield Example(history.ending(drafted, step.draft_outcome), step.draft_ending.ids)
+            for action, outcome, ending in _tried(step):
+                yield Example(history.ending(action, outcome), ending.ids)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -99,7 +99,7 @@ class Planner:
         for phase in phases:
             compiled, state, batches, decisions = self.step(objectives[phase])
             memory[phase] = resident | {"state": state, "scratch": compiled.scratch}
-        memory["sampling"] = resident | self.sampling_memory()
+        memory["sampling"] = resident | {"state": state} | self.sampling_memory()
 
         peak = max(sum(parts.values()) for parts in memory.values())
         result = {

@@ -2,8 +2,8 @@
 
 import math
 
+from comap_jax.experiment.plan import plan
 from comap_jax.experiment.settings import Experiment
-from comap_jax.experiment.stages import stages
 from comap_jax.models.config import Architecture
 from comap_jax.models.flops import useful_flops
 from comap_jax.planning.hlo import Tally
@@ -47,12 +47,12 @@ def run_seconds(
     evaluation, trained, played = experiment.evaluation, 0.0, 0.0
     # Nothing is known of the test split here, so one that is played whole is taken to be like the development split.
     evaluated = evaluation.dev_tasks + (evaluation.test_tasks or evaluation.dev_tasks) + evaluation.fixed_episodes
-    for stage in stages(experiment):
-        episodes = stage.tasks * stage.group_size
-        trained += stage.epochs * (episodes + stage.replay)
-        if stage.round is not None:
+    for step in plan(experiment, warms_up=experiment.warmup.demonstrations > 0):
+        episodes = step.tasks * step.group_size
+        trained += step.epochs * (episodes + step.replay)
+        if step.round is not None:
             shard = min(episodes, experiment.run.shard_episodes)
-            played += shard * math.ceil(episodes / shard / hosts) + math.ceil(evaluated / hosts)
+            played += shard * math.ceil(episodes / shard / hosts) + math.ceil(evaluated / hosts) * step.ends_split
     seconds = {
         "training_seconds": trained * workload.steps * to_train,
         "sampling_seconds": played * workload.steps * to_sample,

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import json
 import random
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -79,6 +80,12 @@ class Actor:
         won = language.judges_success and language.solved(history.task, Beliefs.of(language, history.task, turns).known)
         return Ending(float(won), won, won)
 
+    async def outlook(self, slot: Slot, history: History, action: Text) -> Observation:
+        """Both predictions, as the reply that the game is expected to give."""
+        outcome = await self.predict(slot, history, action)
+        ending = await self.predict_ending(slot, history, action, outcome)
+        return Observation(outcome.text, reward=ending.reward, done=ending.done, success=ending.success)
+
     async def foresee(self, slot: Slot, history: History, step: Step) -> Text:
         """That prediction for the action chosen. One that was made for the draft is reused."""
         honest = step.prediction and not sees_the_future(self.world_model)
@@ -102,7 +109,11 @@ class Actor:
         slot.spent.clear()
         step = await self.agent.decide(turn := self.turn(slot, transcript, seed, **labeling))
         unrecorded, note = max(0, slot.spent["tokens"] - step.tokens_written), turn.policy.notes.get(step.draft, ())
-        return dataclasses.replace(step, search_tokens=unrecorded, search_steps=slot.spent["steps"], note_read=note)
+        # Only what was sampled among the listed actions can be scored among them.
+        listed, samples = turn.history.listed, (it.text for it in (step.draft, step.refined) if it)
+        held = json.dumps(listed) if listed and step.draft and set(samples) <= set(listed) else ""
+        costs = {"search_tokens": unrecorded, "search_steps": slot.spent["steps"]}
+        return dataclasses.replace(step, note_read=note, listed=held, **costs)
 
     async def play(self, slot: Slot, task: str, seed: str, group: int = 0) -> Episode:
         seen = await slot.call(moves.reset, task)
@@ -110,6 +121,7 @@ class Actor:
         labeler = self._labeler(self.evidence, slot, transcript, seed) if self.evidence else None
 
         while not seen.done and len(transcript.steps) < self.max_steps:
+            transcript.offer(seen.admissible)
             if labeler:
                 gates_states = labeler.gates_before_acting
                 labeling = {"explore": labeler.explores(), "state_gate": labeler.gate_state if gates_states else None}
@@ -137,6 +149,7 @@ class Actor:
             transcript.record(step, seen.text, endings[-1])
             if seen.done or len(transcript.steps) >= self.max_steps:
                 return endings
+            transcript.offer(seen.admissible)
             step = await self.decide(slot, transcript, f"{seed}/branch")
 
     async def imagine(self, slot: Slot, task: str, opening: str, seed: str) -> tuple[Transcript, bool]:
@@ -165,7 +178,8 @@ class Actor:
             return await write_outcome(means, self.prompts, transcript.history.predicting(action, hint=outcome))
 
         play_out = functools.partial(dataclasses.replace(self, agent=React()).play_out, slot, transcript, seed)
-        return Labeler(evidence, slot, transcript, random.Random(seed), play_out, ask_teacher)
+        predict, chance = functools.partial(self.outlook, slot), self.policy(slot, seed).chance
+        return Labeler(evidence, slot, transcript, random.Random(seed), play_out, ask_teacher, predict, chance, seed)
 
     async def learn(self, slot: Slot, episodes: Sequence[Episode], seed: str) -> Memories:
         """The memories after these training episodes."""

@@ -6,10 +6,13 @@ from collections.abc import Awaitable, Callable
 
 from comap_jax.data.actions import command
 from comap_jax.data.episode import UNKNOWN, Step, Text
+from comap_jax.data.prompts import History
 from comap_jax.envs.endings import Ending
 from comap_jax.envs.protocol import Observation
 from comap_jax.errors import UserError, at_least
+from comap_jax.objectives.world import TRIED
 from comap_jax.rollout import labels, moves
+from comap_jax.rollout.foresight import Option, Outlooks
 from comap_jax.rollout.labels import End
 from comap_jax.rollout.scheduler import Slot
 from comap_jax.rollout.transcript import Transcript
@@ -37,9 +40,13 @@ class Labeling:
     continuation: str = "expert"
     #: How many times in an episode the policy plays out a draft and a different refined action, to label them.
     branches: int = 1
+    #: How many of a state's listed actions foresight compares, for `RefinedDraft`.
+    candidates: int = 8
+    #: How many of those are tried for real and taken back, if the game has snapshots. The rest are predicted.
+    probes: int = 8
 
     def __post_init__(self) -> None:
-        at_least(self, branches=0)
+        at_least(self, branches=0, candidates=1, probes=0)
         if not all(0 <= share <= 1 for share in (self.tau_wm, self.exploration, self.expert_takeover)):
             raise UserError("Labeling.tau_wm, exploration and expert_takeover must lie between 0 and 1.")
         for name, allowed in _CHOICES.items():
@@ -60,6 +67,8 @@ class Evidence:
     teacher: bool = False
     #: Ask for the expert's thought even if drafts have none.
     thoughts: bool = False
+    #: What a group has foreseen of its listed actions, if the run learns from that.
+    outlooks: Outlooks | None = None
 
 
 @dataclasses.dataclass
@@ -74,6 +83,11 @@ class Labeler:
     play_out: Callable[[Text], Awaitable[list[Ending]]]
     #: The teacher's prediction for an action, given its real outcome.
     ask_teacher: Callable[[Text, Text], Awaitable[Text]]
+    #: The reply that the world model expects to an action, and the policy's chance of drafting a listed one.
+    predict: Callable[[History, Text], Awaitable[Observation]]
+    chance: Callable[[History, str], Awaitable[float]]
+    #: Names the episode.
+    seed: str
     expert_queries: int = 0
     #: Real steps that were taken back.
     extra_steps: int = 0
@@ -106,6 +120,7 @@ class Labeler:
             self._branched += 1
             step = labels.by_branches(step, drafted, refined, await self._end(drafted), await self._end(refined))
 
+        compared = await self._compare(step)
         if evidence.snapshots:
             await self._probe({drafted.text, refined.text} - {step.action.text})
         seen = self._outcomes[step.action.text] = await self.slot.call(moves.step, step.action.text)
@@ -116,8 +131,36 @@ class Labeler:
                 if not evidence.rewards:
                     of_draft, of_refined = Observation(of_draft.text), None
                 step = labels.by_outcomes(step, refined, of_draft, of_refined, language)
+        if compared:
+            step = await self._look_ahead(step, compared)
         self._outcomes, self._agreement = {}, UNKNOWN
         return step, seen
+
+    async def _compare(self, step: Step) -> list[str]:
+        """The listed actions that foresight compares here, some of which it probes. Of a group's episodes that come
+        to one state, the first does that for all."""
+        history, evidence, settings = self.transcript.history, self.evidence, self.evidence.settings
+        if not (step.listed and evidence.outlooks and evidence.outlooks.claim(history, self.seed)):
+            return []
+        others = [action for action in history.listed if action != step.action.text]
+        drawn = self.rng.sample(others, min(len(others), settings.candidates - 1))
+        await self._probe(set(drawn[: settings.probes * evidence.snapshots]))
+        return [action for action in history.listed if action in drawn or action == step.action.text]
+
+    async def _look_ahead(self, step: Step, compared: list[str]) -> Step:
+        """A real outcome takes the place of a prediction wherever one is known. The world model learns one of them
+        too, or it would stop meeting mistakes as the policy stops making them."""
+        history, prompts, options = self.transcript.history, self.transcript.history.prompts, {}
+        for action in compared:
+            seen = self._outcomes.get(action) or await self.predict(history, prompts.listed(action))
+            options[action] = Option(await self.chance(history, action), seen.text, Ending.of(seen))
+        assert self.evidence.outlooks
+        self.evidence.outlooks.add(history, options)
+        if not (others := sorted(self._outcomes.keys() - {step.action.text, step.draft.text})):
+            return step
+        seen = self._outcomes[other := self.rng.choice(others)]
+        learnt = prompts.action(other), self.transcript.as_foreseen(seen.text), prompts.ending(Ending.of(seen))
+        return step.with_extra(TRIED, [[text.ids for text in learnt]])
 
     async def _probe(self, actions: set[str]) -> None:
         if untried := sorted(actions - self._outcomes.keys()):

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 from comap_jax.data.episode import ABSENT, Episode, Step, Text
@@ -35,6 +36,12 @@ class Transcript:
             # Whether a move is blocked is learnt far sooner cell by cell than as a reply's first word.
             reply = split_grid(self.history.latest_drawing)[1] or reply
         return prompts.observation(reply)
+
+    def offer(self, actions: Sequence[str]) -> None:
+        """Holds the next decision to the actions that the game lists, if the settings say so."""
+        settings = self.history.prompts.settings
+        if settings.listed_actions and not settings.thought_tokens:
+            self.history = self.history.listing(actions)
 
     def fork(self) -> "Transcript":
         """A copy to play on from, without what the agent has noted."""

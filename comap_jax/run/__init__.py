@@ -1,1 +1,1 @@
-"""The stages of a run: collect, train and evaluate. No other package knows all the rest."""
+"""The loop, its sources of episodes and its periodic jobs. No other package knows all the rest."""

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.experimental import multihost_utils
 
 from comap_jax.distributed import sharding
 from comap_jax.distributed.mesh import sampling_mesh
@@ -18,7 +19,7 @@ from comap_jax.models.config import Architecture, Lora, preset
 from comap_jax.models.execution import Execution
 from comap_jax.models.kernels import cpu, cudnn
 from comap_jax.models.qwen3 import Qwen3, Variables
-from comap_jax.models.roles import POLICY, ROLES, WORLD_MODEL, Weights, weights_of
+from comap_jax.models.roles import POLICY, ROLES, WORLD_MODEL, Weights, of_role, weights_of
 from comap_jax.models.tokenizer import Tokenizer
 from comap_jax.models.vocabulary import parts_of_names
 from comap_jax.rollout.scheduler import Server
@@ -175,6 +176,17 @@ class Backbone:
 
         return {POLICY: loaded | jax.jit(draw, out_shardings=sharding.of_weights(drawn, mesh))(seed)}
 
+    def on_this_host(self, weights: Weights) -> Weights:
+        """The weights being trained, as a sampler holds them. Every host must ask, and they move an array at a time."""
+
+        def moved(array: jax.Array, wanted: jax.ShapeDtypeStruct) -> jax.Array:
+            array = array.astype(wanted.dtype)
+            whole = array if array.is_fully_addressable else multihost_utils.process_allgather(array, tiled=True)
+            return jax.device_put(whole, wanted.sharding)
+
+        shapes = sharding.abstract({role: of_role(role, self.sampling_shapes) for role in weights}, self.sampling_mesh)
+        return jax.tree.map(moved, weights, shapes)
+
     def samplers(self, weights: Weights, batching: Batching, length: int) -> Mapping[str, Server]:
         """Roles that share a backbone share a sampler, and so its batches."""
         roles = self.for_sampling(weights)
@@ -217,7 +229,7 @@ class Backbone:
 
 
 class _Served(Backbone):
-    """An endpoint. It keeps a micro model's weights, which nothing reads, so that its stages are saved as any are."""
+    """An endpoint. It keeps a micro model's weights, which nothing reads, so that its rounds are saved as any are."""
 
     def __init__(self, settings: Model, tokenizer: Tokenizer, mesh: jax.sharding.Mesh) -> None:
         super().__init__(Model(), tokenizer, mesh, dataclasses.replace(preset("micro"), vocabulary=64))

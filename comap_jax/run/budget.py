@@ -10,8 +10,8 @@ import numpy as np
 from comap_jax.data.episode import Episode
 from comap_jax.data.prompts import Prompts
 from comap_jax.data.trees import merge
+from comap_jax.experiment.plan import IMITATION, round_name
 from comap_jax.experiment.settings import Experiment
-from comap_jax.experiment.stages import IMITATION, round_name
 from comap_jax.objectives.advantages import decisions
 from comap_jax.storage.metrics_log import MetricsLog
 from comap_jax.storage.workdir import Workdir
@@ -25,7 +25,7 @@ def matching(reference: Workdir, baseline: Experiment, prompts: Prompts) -> dict
     tokens allow, and the tokens that are left on training again on all there are."""
     store, rounds = reference.trajectories, [round_name(scores["round"]) for scores in reference.rounds()[1:]]
     tokens, queries = (
-        _MARGIN * spent / max(baseline.rounds.count, 1)
+        _MARGIN * spent / max(baseline.rounds.count * baseline.rounds.steps, 1)
         for spent in MetricsLog(reference.path, writes=False).spent(rounds)
     )
     samples = {split: store.read(store.shards(split)[0]) for split in (IMITATION, round_name(0))}

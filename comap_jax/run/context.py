@@ -12,7 +12,7 @@ from comap_jax.data.prompts import Prompts
 from comap_jax.envs.pool import Pool
 from comap_jax.errors import UserError
 from comap_jax.experiment.settings import Experiment
-from comap_jax.experiment.stages import hold_out, spread
+from comap_jax.experiment.tasks import hold_out, spread
 from comap_jax.models.roles import Weights
 from comap_jax.rollout.episodes import Actor, Memories
 from comap_jax.rollout.scheduler import Scheduler
@@ -37,6 +37,8 @@ class RolloutContext(contextlib.AbstractContextManager["RolloutContext"]):
                 raise UserError(f"Warmup.{name} needs an expert and snapshots, and {settings.name} lacks one.")
         if experiment.labeling.dagger and not self.env.has_expert:
             raise UserError(f"Labeling.dagger asks the expert, and {settings.name} has none.")
+        if experiment.rounds.imitate and not (self.env.has_expert or experiment.warmup.demonstrations_from):
+            raise UserError(f"Rounds.imitate needs an expert or a file to imitate, and {settings.name} has no expert.")
         self._pool = Pool(make_env, settings.workers, settings.timeout, settings.memory_gb)
 
     def __enter__(self) -> Self:

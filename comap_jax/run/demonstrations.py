@@ -1,4 +1,4 @@
-"""Where the warm-up's demonstrations come from: a file, else the expert, else play without one."""
+"""Where the warm-up's demonstrations come from: a file, else the expert, else random play."""
 
 import dataclasses
 import functools
@@ -6,7 +6,6 @@ import random
 from collections.abc import Callable, Coroutine, Iterator
 from typing import Any
 
-from comap_jax.agents.react import React
 from comap_jax.data import conversations
 from comap_jax.data.actions import split_reply
 from comap_jax.data.episode import Episode, Step
@@ -15,7 +14,8 @@ from comap_jax.data.thinking import labelled
 from comap_jax.envs.endings import Ending
 from comap_jax.envs.protocol import Language
 from comap_jax.errors import UserError
-from comap_jax.experiment.stages import IMITATION, draw_tasks, episode_seed
+from comap_jax.experiment.plan import IMITATION
+from comap_jax.experiment.tasks import draw_tasks, episode_seed
 from comap_jax.models.tokenizer import Tokenizer
 from comap_jax.models.vocabulary import train_tokenizer
 from comap_jax.rollout import moves
@@ -36,9 +36,12 @@ class Demonstrations:
         self._kept: dict[tuple[str, str], moves.Demonstration] = {}
 
     @property
-    def by_the_model(self) -> bool:
-        """A model that starts from nothing could not write an action, so admissible ones are drawn for it."""
-        return not (self._file or self._context.env.has_expert) and self._experiment.model.pretrained is not None
+    def exist(self) -> bool:
+        """A pretrained model needs none. One that starts from nothing could not even write an action."""
+        experiment = self._experiment
+        of_the_expert = self._context.env.has_expert and experiment.warmup.demonstrations
+        wanted = bool(self._file or of_the_expert) and bool(experiment.warmup_objective.learners)
+        return wanted or not experiment.model.pretrained
 
     @functools.cached_property
     def imported(self) -> list[moves.Demonstration]:
@@ -67,7 +70,7 @@ class Demonstrations:
         return await slot.call(moves.demonstrate, task, self._context.max_steps, rate, seed, thinks, *probes)
 
     def tokenizer(self) -> Tokenizer:
-        """One for a from-scratch model, learnt from the first demonstrations that the imitation stage will store."""
+        """One for a from-scratch model, learnt from the first demonstrations that the run will store."""
         seed = f"{self._experiment.run.seed}/{IMITATION}"
         tasks = self.tasks(self._experiment.warmup.demonstrations, seed)[:_TOKENIZER_EPISODES]
         keys = [(task, episode_seed(seed, group, 0)) for group, task in enumerate(tasks)]
@@ -90,16 +93,10 @@ class Demonstrations:
         return train_tokenizer(texts, model.vocabulary, prompting.grids, model.whole_names)
 
     def job(self, prompts: Prompts) -> Callable[..., Coroutine[Any, Any, Episode]]:
-        actor = dataclasses.replace(
-            self._context.actor(prompts), agent=React(), decoding=self._experiment.decoding, predict_actions=False
-        )
-
         tutor = self.tutor  # It plays its demonstrations now, since a job cannot wait for others.
 
         async def demonstrate(slot: Slot, task: str, seed: str, group: int) -> Episode:
-            if self.by_the_model:
-                return _labelled_if_won(await actor.play(slot, task, seed, group), actor.language.refuses)
-            episode = transcribe(await self.text(slot, task, seed), prompts, actor.language)
+            episode = transcribe(await self.text(slot, task, seed), prompts, self._context.env.language)
             rng, share = random.Random(f"{seed}/rehearsal"), self._experiment.warmup.rehearsal
             steps = [_rehearsed(step) if rng.random() < share else step for step in episode.steps]
             return await tutor.teach(slot, dataclasses.replace(episode, steps=tuple(steps), group=group), seed)
@@ -108,8 +105,8 @@ class Demonstrations:
 
     @functools.cached_property
     def tutor(self) -> Tutor:
-        plays = self._experiment.teachers and not self.by_the_model
-        return Tutor(self._context, self.text, self.tasks(OTHERS) if plays else [], by_scene=not self._file)
+        others = self.tasks(OTHERS) if self._experiment.teachers else []
+        return Tutor(self._context, self.text, others, by_scene=not self._file)
 
 
 def _texts(demonstration: moves.Demonstration, language: Language, prompting: Prompting) -> Iterator[str]:
@@ -153,11 +150,3 @@ def _rehearsed(step: Step) -> Step:
         return step
     foreseen = dataclasses.replace(step, draft=step.action, draft_outcome=step.outcome, state_gated=True)
     return dataclasses.replace(foreseen, target=step.expert, revise_label=float(step.action != step.expert))
-
-
-def _labelled_if_won(episode: Episode, refuses: Callable[[str], bool]) -> Episode:
-    steps = (
-        step if step.repeated or refuses(step.observation.text) else dataclasses.replace(step, expert=step.action)
-        for step in episode.steps
-    )
-    return dataclasses.replace(episode, steps=tuple(steps)) if episode.success else episode

@@ -1,7 +1,7 @@
 """Evaluates a round on the development and test tasks, and records it."""
 
 import collections
-import functools
+import dataclasses
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -13,30 +13,38 @@ from comap_jax.evaluation.evaluator import Evaluator
 from comap_jax.evaluation.metrics import agent_metrics
 from comap_jax.evaluation.results import write_report
 from comap_jax.evaluation.transitions import TRANSITIONS
-from comap_jax.experiment.stages import EVALUATED, Stage
+from comap_jax.experiment.plan import EVALUATED, round_name
 from comap_jax.models.roles import POLICY, WORLD_MODEL
 from comap_jax.objectives.policy import PolicyGradient
+from comap_jax.rollout.scheduler import Scheduler
 from comap_jax.run.context import DEV
 from comap_jax.run.resources import OpenRun
 from comap_jax.run.speed import sampling_speed
+from comap_jax.storage.metrics_log import PLACE
+from comap_jax.training.step import TrainState
 
 
-def evaluate(run: OpenRun, stage: Stage) -> None:
-    experiment, workdir, store, warmed_up = run.experiment, run.workdir, run.workdir.trajectories, run.stages[1]
-    settings, split = experiment.evaluation, experiment.env.test_split
-    most = experiment.rounds.interim_tasks if stage.round and stage != run.stages[-1] else None
+def evaluate(run: OpenRun, number: int, state: TrainState) -> None:
+    experiment, workdir, store, backbone = run.experiment, run.workdir, run.workdir.trajectories, run.backbone
+    settings, split, name, first = experiment.evaluation, experiment.env.test_split, round_name(number), round_name(0)
+    most = experiment.rounds.interim_tasks if 0 < number < experiment.rounds.count else None
+    objective, steps = experiment.objective_of(number) if number else experiment.warmup_objective, run.ends[name]
+
+    def warmed_up() -> Scheduler:
+        weights = workdir.checkpoints.weights(first, backbone.sampling_shapes, backbone.sampling_mesh)
+        return run.context.scheduler(backbone, weights)
 
     def tasks_of(split: str) -> list[str]:
         return run.context.tasks(split)[: settings.test_tasks][:most]
 
     dev_tasks, test_tasks = run.context.tasks(DEV)[:most], tasks_of(split)
-    evaluator = Evaluator(stage.name, experiment, run.actor(stage), run.hosts, run.console)
+    evaluator = Evaluator(name, experiment, run.actor(number), run.hosts, run.console)
 
-    scheduler = run.scheduler(stage)
+    scheduler = run.context.scheduler(backbone, backbone.on_this_host(state.weights))
     played = evaluator.play(scheduler, dev_tasks + test_tasks)
     dev, test = played[: len(dev_tasks)], played[len(dev_tasks) :]
     drafted = evaluator.play_without_reflection(scheduler, test_tasks)
-    others = {name: evaluator.play(scheduler, tasks_of(name)) for name in experiment.env.other_test_splits}
+    others = {other: evaluator.play(scheduler, tasks_of(other)) for other in experiment.env.other_test_splits}
     speed = sampling_speed(scheduler, evaluator.decisions)
     audit, test = evaluator.audit(scheduler, test)
     if TRANSITIONS not in run.hosts.lead(store.splits):
@@ -45,60 +53,63 @@ def evaluate(run: OpenRun, stage: Stage) -> None:
         run.hosts.lead(lambda: store.keep(TRANSITIONS, fixed[: settings.fixed_episodes]))
     world_model = evaluator.world_model_scores(scheduler, list(store.episodes(TRANSITIONS)))
     followed = test
-    if stage.round:
-        first = itertools.islice(store.episodes(f"test_{warmed_up.name}"), settings.audit_episodes)
-        followed = evaluator.predict_again(scheduler, list(first))
+    if number:
+        few = list(itertools.islice(store.episodes(f"test_{first}"), settings.audit_episodes))
+        followed = evaluator.predict_again(scheduler, few)
     speed |= scheduler.usage
     del scheduler  # Its caches make room for the next one's.
-    if audit and (teacher := run.teacher(stage)):
-        hinted, few = getattr(stage.objective.world_teacher, "privileged", True), test[: settings.audit_episodes]
+    if audit and (teacher := run.teacher(objective, state)):
+        hinted, few = getattr(objective.world_teacher, "privileged", True), test[: settings.audit_episodes]
         taught = evaluator.predict_again(
             run.context.scheduler(run.backbone.of(WORLD_MODEL), {POLICY: teacher}), few, hinted
         )
         audit["audit"]["teacher_exact_match"] = evaluator.exact_match(taught)
 
-    result: dict[str, Any] = {"round": stage.round, "split": split} | evaluator.scores(test, "world_model_on_policy")
+    result: dict[str, Any] = {"round": number, "step": steps, "split": split}
+    result |= evaluator.scores(test, "world_model_on_policy")
     result |= {"world_model": world_model, "dev": evaluator.scores(dev, "world_model_on_policy")}
-    result |= evaluator.behaviour_consistency(functools.partial(run.scheduler, warmed_up), followed)
+    result |= evaluator.behaviour_consistency(warmed_up, followed)
     result |= {"without_reflection": agent_metrics(drafted, run.context.env.language)} if drafted else {}
     if others:
         result["other_splits"] = {name: evaluator.scores(own, "world_model_on_policy") for name, own in others.items()}
-    result |= audit | experiment.caveats() | _of_collecting(run, stage, result, dev)
+    result |= audit | experiment.caveats() | _of_collecting(run, number, result, dev)
     run.warn_of_clipping(result["clipped_observations"] + result["dev"]["clipped_observations"])
-    run.log.record("evaluate", stage.name, 0, result | speed | {"compilations": compilation.count()})
+    run.log.record("evaluate", name, steps, 0, result | speed | {"compilations": compilation.count()})
 
     def commit() -> None:
-        for name, episodes in zip(EVALUATED, (dev, test, drafted), strict=True):
+        for kind, episodes in zip(EVALUATED, (dev, test, drafted), strict=True):
             if episodes:
-                store.keep(f"{name}_{stage.name}", episodes)
+                store.keep(f"{kind}_{name}", [dataclasses.replace(it, weights_step=steps) for it in episodes])
         run.log.flush()
         workdir.add_round(result)
         workdir.prune(experiment.run.keep_rounds)
 
     run.hosts.lead(commit)
     run.console.results(workdir.rounds(), result["warnings"])
-    run.hosts.lead(functools.partial(_report, run))
 
 
-def _report(run: OpenRun) -> None:
+def report(run: OpenRun) -> None:
+    if not (run.hosts.leads and run.workdir.rounds()):
+        return
+    run.log.flush()
     try:
         write_report({run.workdir.name: [run.workdir]}, run.workdir.report)
     except Exception as error:  # The round is stored, and a page is not worth a run.
         run.console.say(f"Warning: the report was not written ({error!r}). `comap report` tries again.")
 
 
-def _of_collecting(run: OpenRun, stage: Stage, result: dict[str, Any], dev: Sequence[Episode]) -> dict[str, Any]:
+def _of_collecting(run: OpenRun, number: int, result: dict[str, Any], dev: Sequence[Episode]) -> dict[str, Any]:
     """The real steps so far, how the round's practice went, and its warnings."""
     totals = collections.defaultdict[str, float](float)
-    for record in run.log.records("collect", stage.name):
-        for name in record.keys() - {"event", "stage"}:
+    for record in run.log.records("collect", round_name(number)):
+        for name in record.keys() - set(PLACE):
             totals[name] += record[name] or 0
-    rounds, needs_advantages = [*run.workdir.rounds(), result], stage.objective.has(PolicyGradient)
+    rounds, needs_advantages = [*run.workdir.rounds(), result], run.experiment.objective_of(number).has(PolicyGradient)
     found: dict[str, Any] = {"warnings": list(warnings_of(rounds, dev, totals, run.experiment.gates, needs_advantages))}
     if totals["openings"]:
         names = ("openings", *sorted(name for name in totals if name.startswith("imagined_")))
         found["imagination"] = {name.removeprefix("imagined_"): round(totals[name]) for name in names}
-    so_far = run.stages[: run.stages.index(stage) + 1]
-    steps = [record.get("real_steps") for own in so_far for record in run.log.records("collect", own.name)]
-    # A stage that an earlier release collected has no count.
+    so_far = (record for record in run.log.records("collect") if record["step"] <= result["step"])
+    steps = [record.get("real_steps") for record in so_far]
+    # The first release did not count them.
     return found if None in steps else found | {"real_steps": sum(filter(None, steps))}

@@ -1,39 +1,73 @@
-"""A run: the warm-up, then rounds of collect, train and evaluate. Whatever is finished is not done again."""
+"""The loop: take a batch of episodes from the sources, update, repeat. Whatever is finished is not done again."""
 
 import contextlib
-from collections.abc import Callable
+import functools
+import time
 
-from comap_jax.experiment.stages import Stage
-from comap_jax.run.collection import collect
-from comap_jax.run.evaluation import evaluate
-from comap_jax.run.fit import train
-from comap_jax.run.memories import remember
+from comap_jax.errors import Stopped
+from comap_jax.experiment.plan import RunStep
+from comap_jax.run import monitor
+from comap_jax.run.evaluation import evaluate, report
 from comap_jax.run.resources import OpenRun
+from comap_jax.run.sources import collect
+from comap_jax.run.update import Learner
 from comap_jax.storage.tracking import tracked
-
-#: What else learns from a stage's episodes, before the weights do. Each does nothing if it has done it already.
-HOOKS: tuple[Callable[[OpenRun, Stage], None], ...] = (remember,)
 
 
 def finish(run: OpenRun) -> None:
+    if len(run.workdir.rounds()) > run.experiment.rounds.count:
+        return
     with contextlib.ExitStack() as running:
         if run.experiment.run.wandb and run.hosts.leads:
             run.log.mirror = running.enter_context(tracked(run.experiment, run.workdir))
         running.enter_context(run.hosts.catching_signals())
+        running.callback(run.log.flush)
+        running.callback(run.workdir.checkpoints.wait)
 
-        for stage in run.unfinished():
-            if not run.is_trained(stage):
-                collect(run, stage)
-                for hook in HOOKS:
-                    hook(run, stage)
-                train(run, stage)
-            if stage.round is not None:
-                evaluate(run, stage)
+        learner, reporting = Learner(run), monitor.Cadence(run.experiment.run.report_seconds, at_once=True)
+        if (number := len(run.workdir.rounds())) in run.workdir.checkpoints.rounds():
+            evaluate(run, number, learner.state)
+
+        for step in run.plan[learner.steps :]:
+            if monitor.has_learnt_all(run, step):
+                break
+            began = time.monotonic()
+            try:
+                shards = collect(run, step, learner.state)
+                _remember(run, step, learner)
+            except Stopped:
+                learner.save()
+                raise
+            learner.update(step, shards)
+            monitor.record(run, step, time.monotonic() - began)
+
+            if step.ends_split:
+                learner.save(step.split)
+            if step.ends_split and step.round is not None:
+                evaluate(run, step.round, learner.state)
+            if step.round is not None and reporting.is_due():
+                report(run)
+        report(run)
 
 
-def collect_next(run: OpenRun) -> Stage | None:
-    """Collects the episodes that the first untrained stage needs."""
-    if stage := next((stage for stage in run.unfinished() if not run.is_trained(stage)), None):
-        with run.hosts.catching_signals():
-            collect(run, stage)
-    return stage
+def collect_next(run: OpenRun) -> RunStep | None:
+    """Collects the episodes of the first step that has not been learnt."""
+    if len(run.workdir.rounds()) > run.experiment.rounds.count:
+        return None
+    with run.hosts.catching_signals():
+        learner = Learner(run)
+        if step := next(iter(run.plan[learner.steps :]), None):
+            collect(run, step, learner.state)
+            run.log.flush()
+    return step
+
+
+def _remember(run: OpenRun, step: RunStep, learner: Learner) -> None:
+    """An agent or a world model that keeps a memory learns it from each round's episodes."""
+    if not (step.round and step.ends_split and run.experiment.remembers) or run.workdir.memories(step.split):
+        return
+    real = [episode for episode in run.workdir.trajectories.episodes(step.split) if not episode.imagined]
+    job = functools.partial(run.actor(step.round - 1).learn, episodes=real, seed=f"{run.seed(step)}/memory")
+    scheduler = run.context.scheduler(run.backbone, run.backbone.on_this_host(learner.state.weights))
+    (memories,) = run.hosts.each(lambda: scheduler.run(run.hosts.share([job])))
+    run.hosts.lead(lambda: run.workdir.remember(step.split, memories))

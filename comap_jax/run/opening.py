@@ -8,8 +8,8 @@ from comap_jax.console import Console
 from comap_jax.data.prompts import Prompts
 from comap_jax.distributed.hosts import Hosts
 from comap_jax.errors import UserError
+from comap_jax.experiment.plan import IMITATION, plan
 from comap_jax.experiment.settings import Experiment
-from comap_jax.experiment.stages import IMITATION, stages
 from comap_jax.run import warmups
 from comap_jax.run.backbone import backbone_of, check_model, local_digest, weights_revision
 from comap_jax.run.context import RolloutContext
@@ -32,12 +32,14 @@ def open_run(
     """`config` is the experiment's gin text. With `parent`, a round of another run stands in for the warm-up.
     Whatever part of this very warm-up one of the `peers` has finished is taken from there."""
     with RolloutContext(experiment) as context, workdir:
-        plan, mesh, hosts = stages(experiment), experiment.mesh.build(), Hosts()
-        names, demonstrations = [stage.name for stage in plan], Demonstrations(context)
+        mesh, hosts, demonstrations = experiment.mesh.build(), Hosts(), Demonstrations(context)
+        imitated = any(IMITATION in it.trajectories.splits() for it in (workdir, parent[0] if parent else workdir))
+        steps = plan(experiment, warms_up=imitated or demonstrations.exist)
+        names = list(dict.fromkeys(step.split for step in steps))
 
         # Validate. A bad setting, record or weight file is found before anything is written.
         if experiment.run.profile not in (None, *names):
-            raise UserError(f"Run.profile must name a stage: {', '.join(names)}.")
+            raise UserError(f"Run.profile must be one of: {', '.join(names)}.")
         experiment.check_trainable()
         workdir.check(experiment)
         workdir.checkpoints.check_path()
@@ -62,12 +64,12 @@ def open_run(
         for name in revisions:
             if revisions[name] != workdir.manifest()["revisions"][0].get(name, revisions[name]):
                 console.say(f"Warning: this run began with other {name.replace('_', ' ')}. run.json records both.")
-        for damage in hosts.lead(lambda: workdir.fall_back(names)):
-            console.say(f"Warning: {damage}")
         if not saved:
             hosts.lead(lambda: save_tokenizer(tokenizer, workdir.tokenizer))
         log = MetricsLog(workdir.path, hosts.leads)
-        run = OpenRun(experiment, plan, workdir, log, console, hosts, context, demonstrations, prompts, backbone)
+        run = OpenRun(experiment, steps, workdir, log, console, hosts, context, demonstrations, prompts, backbone)
+        for damage in hosts.lead(lambda: workdir.fall_back(run.ends)):
+            console.say(f"Warning: {damage}")
         if parent and forked:
             warmups.fork(run, *parent, forked)
         if cached:

@@ -1,17 +1,16 @@
-"""What the stages of a run work with."""
+"""What the steps of a run work with."""
 
 import dataclasses
 
 from comap_jax.console import Console
 from comap_jax.data.prompts import Prompts
 from comap_jax.distributed.hosts import Hosts
+from comap_jax.experiment.plan import RunStep, round_name
 from comap_jax.experiment.settings import Experiment
-from comap_jax.experiment.stages import Stage
 from comap_jax.models.qwen3 import Variables
-from comap_jax.models.roles import Weights
+from comap_jax.models.roles import WORLD_MODEL
 from comap_jax.objectives.objective import Objective
 from comap_jax.rollout.episodes import Actor
-from comap_jax.rollout.scheduler import Scheduler
 from comap_jax.run.backbone import Backbone
 from comap_jax.run.context import RolloutContext
 from comap_jax.run.demonstrations import Demonstrations
@@ -22,10 +21,10 @@ from comap_jax.training.step import Trainer, TrainState
 
 @dataclasses.dataclass(frozen=True)
 class OpenRun:
-    """`open_run` makes one. The methods that take a stage give what that stage ended with."""
+    """`open_run` makes one."""
 
     experiment: Experiment
-    stages: list[Stage]
+    plan: list[RunStep]
     workdir: Workdir
     log: MetricsLog
     console: Console
@@ -34,42 +33,39 @@ class OpenRun:
     demonstrations: Demonstrations
     prompts: Prompts
     backbone: Backbone
-    #: Stages with one objective share a compiled step.
-    trainers: dict[Objective, Trainer] = dataclasses.field(default_factory=dict)
+    _trainers: dict[Objective, Trainer] = dataclasses.field(default_factory=dict)
 
-    def is_trained(self, stage: Stage) -> bool:
-        return self.workdir.checkpoints.has(stage.name)
+    def seed(self, step: RunStep) -> str:
+        return step.seed(self.experiment.run.seed)
 
-    def unfinished(self) -> list[Stage]:
-        return self.stages[any(map(self.is_trained, self.stages[:2])) + len(self.workdir.rounds()) :]
+    def trainer(self, objective: Objective) -> Trainer:
+        """Steps with one objective share a compiled program."""
+        if objective not in self._trainers:
+            self._trainers[objective] = Trainer(self.backbone.models, objective, self.experiment.optimizer.build())
+        return self._trainers[objective]
 
-    def before(self, stage: Stage) -> Stage:
-        """The first stage has none, and gives itself."""
-        return self.stages[stage.round or 0]
+    def actor(self, number: int) -> Actor:
+        """The agent as a round left it."""
+        return self.context.actor(self.prompts, self.workdir.memories(round_name(number)), number)
 
-    def seed(self, stage: Stage) -> str:
-        return f"{self.experiment.run.seed}/{stage.name}"
-
-    def sampling_weights(self, stage: Stage) -> Weights:
-        """Each host reads its own copy, so nothing passes through one device or host in float32."""
-        return self.workdir.checkpoints.weights(stage.name, self.backbone.sampling_shapes, self.backbone.sampling_mesh)
-
-    def teacher(self, stage: Stage) -> Variables | None:
-        """The world model's, for sampling. Only rounds that distil have one."""
-        if not (stage.round and (term := stage.objective.world_teacher)):
+    def teacher(self, objective: Objective, state: TrainState) -> Variables | None:
+        """The world model's, for sampling, if the state has one."""
+        if not (term := objective.world_teacher) or term.name not in state.teachers:
             return None
-        shapes = {name: self.backbone.of(role).sampling_shapes for name, role in stage.objective.copies.items()}
-        return self.workdir.checkpoints.teachers(stage.name, shapes, self.backbone.sampling_mesh)[term.name]
+        return self.backbone.on_this_host({WORLD_MODEL: state.teachers[term.name]})[WORLD_MODEL]
 
-    def scheduler(self, stage: Stage) -> Scheduler:
-        return self.context.scheduler(self.backbone, self.sampling_weights(stage))
+    @property
+    def ends(self) -> dict[str, int]:
+        """How many steps the checkpoint at the end of each split has learnt."""
+        return {round_name(0): 0} | {step.split: step.number for step in self.plan}
 
-    def actor(self, stage: Stage) -> Actor:
-        return self.context.actor(self.prompts, self.workdir.memories(stage.name), stage.round or 0)
+    def latest_checkpoint(self) -> tuple[str | None, int, int]:
+        return self.hosts.lead(lambda: self.workdir.checkpoints.latest(self.ends))
 
-    def save(self, stage_name: str, state: TrainState) -> None:
-        self.workdir.checkpoints.save(stage_name, state)
-        self.workdir.checkpoints.wait()
+    def restore(self, name: str, objective: Objective, source: Workdir | None = None) -> TrainState:
+        """`objective` is that of the last step that the checkpoint learnt from."""
+        checkpoints, shapes = (source or self.workdir).checkpoints, self.backbone.shapes
+        return checkpoints.state(name, shapes, self.trainer(objective).state_shapes(shapes), self.backbone.mesh)
 
     def warn_of_clipping(self, count: float) -> None:
         if count:

@@ -13,8 +13,8 @@ from comap_jax.distributed.mesh import Mesh
 from comap_jax.envs.protocol import Language
 from comap_jax.errors import UserError
 from comap_jax.evaluation.evaluator import Evaluator
+from comap_jax.experiment.plan import round_name
 from comap_jax.experiment.settings import Experiment
-from comap_jax.experiment.stages import round_name
 from comap_jax.models.roles import Weights
 from comap_jax.models.tokenizer import Tokenizer
 from comap_jax.rollout.moves import Demonstration

@@ -1,4 +1,4 @@
-"""Starts a run from another: a fork from any round, or the stages of a warm-up that would come out the same."""
+"""Starts a run from another: a fork from any round, or the steps of a warm-up that would come out the same."""
 
 import dataclasses
 import functools
@@ -9,8 +9,8 @@ from typing import Any
 from comap_jax.distributed.hosts import Hosts
 from comap_jax.errors import UserError
 from comap_jax.evaluation.transitions import TRANSITIONS
+from comap_jax.experiment.plan import EVALUATED, IMITATION, round_name
 from comap_jax.experiment.settings import Experiment
-from comap_jax.experiment.stages import EVALUATED, IMITATION, round_name
 from comap_jax.models.roles import Weights
 from comap_jax.run.backbone import Backbone
 from comap_jax.run.resources import OpenRun
@@ -18,7 +18,10 @@ from comap_jax.storage.metrics_log import MetricsLog
 from comap_jax.storage.workdir import Workdir
 from comap_jax.training.step import TrainState
 
-_READ_BY_ROUNDS = r"Rounds|Advantages|Imagination|Labeling\.(dagger|exploration|act_on_gated|branches|gate_against)"
+_READ_BY_ROUNDS = (
+    r"Rounds|Advantages|Imagination|Optimizer\.restarts"
+    r"|Labeling\.(dagger|exploration|act_on_gated|branches|gate_against|candidates|probes)"
+)
 _READ_BY_EVALUATION = r"Agent|World_model|Evaluation\.(test_tasks|temperature|top_p|\w+_episodes)|Prompting\.note_"
 _READ_BY_TRANSITIONS = re.compile(r"Env|Prompting|Evaluation\.(test_tasks|fixed_episodes)")
 _READ_BY_REFLECTION = r"Decoding|Labeling|Warmup\.(reflection_|replay)"
@@ -27,7 +30,7 @@ _READ_BY_REFLECTION = r"Decoding|Labeling|Warmup\.(reflection_|replay)"
 @dataclasses.dataclass(frozen=True)
 class CachedWarmup:
     workdir: Workdir
-    #: The stages whose episodes and weights to take.
+    #: The splits whose episodes and weights to take.
     stages: tuple[str, ...]
     #: The warm-up's evaluation too.
     evaluated: bool
@@ -43,7 +46,7 @@ def best_cached(experiment: Experiment, revisions: Mapping[str, Any], others: It
 
 
 def settings_of_imitation(experiment: Experiment) -> dict[str, str]:
-    """Runs that agree in these can share the warm-up's first stage, or more."""
+    """Runs that agree in these can share the warm-up's first step, or more."""
     later = "|".join((_READ_BY_ROUNDS, _READ_BY_EVALUATION, _READ_BY_REFLECTION))
     return {name: value for name, value in experiment.identity().items() if not re.match(later, name)}
 
@@ -69,15 +72,14 @@ def _offer(experiment: Experiment, revisions: Mapping[str, Any], other: Workdir)
 
 
 def take_over(run: OpenRun, cached: CachedWarmup) -> None:
-    """A stage's checkpoint comes last, as it does in training, so an interruption loses nothing."""
-    source, theirs, backbone = cached.workdir, MetricsLog(cached.workdir.path, writes=False), run.backbone
+    """A step's checkpoint comes last, as it does in training, so an interruption loses nothing."""
+    source, theirs = cached.workdir, MetricsLog(cached.workdir.path, writes=False)
     run.hosts.lead(lambda: run.workdir.add_revisions(source.manifest()["revisions"]))
     for name in cached.stages:
         if not run.workdir.checkpoints.has(name):
             _copy_episodes(run, source, [name])
-            run.log.adopt([*theirs.records("collect", name), *theirs.records("train", name)])
-            run.log.flush()
-            run.save(name, TrainState(source.checkpoints.weights(name, backbone.shapes, backbone.mesh), {}, {}))
+            run.log.adopt(record for record in theirs.records(stage=name) if record["event"] != "evaluate")
+            _save(run, name, run.restore(name, run.experiment.warmup_objective, source))
             run.console.say(f"{name}: taken from {source.path}")
     if cached.evaluated:
         splits = (TRANSITIONS, *(f"{name}_{round_name(0)}" for name in EVALUATED))
@@ -101,15 +103,20 @@ def fork(run: OpenRun, parent: Workdir, number: int, weights: Weights) -> None:
     kinds = (it.identity() for it in (parent, run.workdir))
     if len({(kind["Agent"], kind.get("World_model")) for kind in kinds}) == 1 and run.experiment.remembers:
         run.hosts.lead(lambda: run.workdir.remember(round_name(0), parent.memories(round_name(number))))
-    _copy_episodes(run, parent, [IMITATION, round_name(0)])
+    _copy_episodes(run, parent, [it for it in (IMITATION, round_name(0)) if it in parent.trajectories.splits()])
     differences = {name for name, _ in parent.identity().items() ^ run.workdir.identity().items()}
     if TRANSITIONS in parent.trajectories.splits() and not any(map(_READ_BY_TRANSITIONS.match, differences)):
         _copy_episodes(run, parent, [TRANSITIONS])
     # The real steps that the parent took to get here count for the fork too.
     spent = [{"real_steps": it["real_steps"]} for it in parent.rounds()[number : number + 1] if "real_steps" in it]
-    run.log.record("collect", round_name(0), 0, spent[0] if spent else {})
+    run.log.record("collect", round_name(0), run.ends[round_name(0)], 0, spent[0] if spent else {})
+    _save(run, round_name(0), TrainState(weights, {}, {}))
+
+
+def _save(run: OpenRun, name: str, state: TrainState) -> None:
     run.log.flush()
-    run.save(round_name(0), TrainState(weights, {}, {}))
+    run.workdir.checkpoints.save(name, state)
+    run.workdir.checkpoints.wait()
 
 
 def _copy_episodes(run: OpenRun, source: Workdir, splits: Iterable[str]) -> None:

@@ -44,9 +44,11 @@ class Lanes(NamedTuple):
 class Written(NamedTuple):
     tokens: Int[Array, "lanes width"]
     log_probs: Float[Array, "lanes width"]
-    #: These two are of a lane's first token alone. The alternatives are the likeliest, with their log-probabilities.
+    #: These are of a lane's first token alone. The alternatives are the likeliest, with their log-probabilities.
     p: Float[Array, " lanes"]
     alternatives: tuple[Array, ...] = ()
+    #: They stay on the device, unless a request is held to some tokens.
+    logits: Float[Array, "lanes vocabulary"] | None = None
 
 
 class Programs(NamedTuple):
@@ -79,7 +81,7 @@ def _forward(model: qwen3.Qwen3, adapters: int, variables: qwen3.Variables, cach
     positions = jnp.where(offsets < lanes.whole[:, [COUNT]], lanes.whole[:, [START]] + offsets, -1)
     if model.lora and adapters > 1:
         ranks = jnp.arange(model.lora.rank) * adapters // model.lora.rank == lanes.whole[:, [ADAPTER]]
-    tokens = jnp.asarray(lanes.whole[:, TOKENS : TOKENS + lanes.width])
+    tokens = jnp.where(positions < 0, -1, lanes.whole[:, TOKENS : TOKENS + lanes.width])
     return model.bind(variables)(tokens, CachedAttention(jnp.asarray(lanes.pages), positions, ranks), cache)
 
 
@@ -109,7 +111,7 @@ def _write(
     p = jax.nn.sigmoid(qwen3.revise_logit(hidden[:, 0], variables["head"]))
     nothing = jnp.zeros((count, ALTERNATIVES), jnp.int32), jnp.zeros((count, ALTERNATIVES))
     alternatives = jax.lax.cond(whole[:, WANTS_ALTERNATIVES].any(), likeliest, lambda _: nothing, logits[:, 0])
-    return cache, Written(chosen[0], chosen[1], p, alternatives)
+    return cache, Written(chosen[0], chosen[1], p, alternatives, logits[:, 0])
 
 
 def _burst(

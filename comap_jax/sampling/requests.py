@@ -28,12 +28,14 @@ class Request:
     expected: Tokens | None = None
     #: Whose adapters to use, in a sampler that has several.
     role: str = ""
+    #: For a request of one token: its `alternatives` are these tokens, each with its logit.
+    among: Tokens = ()
 
     def question(self, adapter: int) -> Hashable:
         """All that decides its completion, or None if chance has a part."""
         if self.temperature:
             return None
-        return adapter, self.prompt, self.max_tokens, self.stops, self.forced, self.alternatives
+        return adapter, self.prompt, self.max_tokens, self.stops, self.forced, self.alternatives, self.among
 
 
 @dataclasses.dataclass(frozen=True)

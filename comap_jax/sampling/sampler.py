@@ -197,7 +197,8 @@ class Sampler:
         jobs, most = sorted(self._writing[: self._lanes], key=lambda job: -job.cached), self._batching.speculation
         guesses = [job.guess(most) for job in jobs]
         checks = most if self._odds.favour(list(map(len, guesses)), 1 + most) else 0
-        bursts = self._batching.burst > 1 and not checks and not any(job.request.alternatives for job in jobs)
+        compares = any(job.request.alternatives or job.request.among for job in jobs)
+        bursts = self._batching.burst > 1 and not checks and not compares
         program, width = (self._programs.burst, self._batching.burst) if bursts else (self._programs.write, 1 + checks)
         # The last few episodes of a run would otherwise pay for every lane.
         few = self._lanes // 4
@@ -214,6 +215,9 @@ class Sampler:
         if any(job.request.alternatives for job in jobs):
             for job, *own in zip(jobs, *(np.asarray(x).tolist() for x in written.alternatives), strict=False):
                 job.alternatives += [dict(zip(*own, strict=True))] if job.request.alternatives else []
+        if any(job.request.among for job in jobs):
+            for job, logits in zip(jobs, np.asarray(written.logits), strict=False):
+                job.alternatives += [{it: float(logits[it]) for it in job.request.among}] if job.request.among else []
         right = checked = 0
         outputs = (np.asarray(x).tolist() for x in (written.tokens, written.log_probs, written.p))
         for job, guess, tokens, log_probs, p in zip(jobs, guesses, *outputs, strict=False):

@@ -1,4 +1,4 @@
-"""Orbax checkpoints: one for each finished stage, and the latest from within the current one."""
+"""Orbax checkpoints: one at the end of each round, and the latest from within the current one."""
 
 import functools
 import glob
@@ -8,12 +8,14 @@ import re
 import shutil
 import tempfile
 import weakref
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import orbax.checkpoint as ocp
 from etils import epath
 
+from comap_jax import migrations
 from comap_jax.distributed import sharding
 from comap_jax.errors import UserError
 from comap_jax.files import locate
@@ -23,6 +25,12 @@ from comap_jax.storage import checksums
 from comap_jax.training.step import TrainState
 
 _DOOMED = ".removing"
+_WITHIN = r"step_(\d+)_update_(\d+)"
+
+
+def within(steps: int, updates: int) -> str:
+    """The name of a checkpoint that has learnt that many steps, and that many updates of the next."""
+    return f"step_{steps}_update_{updates}"
 
 
 class Checkpoints:
@@ -30,7 +38,7 @@ class Checkpoints:
 
     def __init__(self, folder: os.PathLike[str]) -> None:
         self.folder = locate(folder)
-        self._saving: tuple[Any, epath.Path, list[epath.Path]] | None = None
+        self._saving: tuple[Any, epath.Path, list[str]] | None = None
         self._sound: set[str] = set()
 
     @functools.cached_property
@@ -56,34 +64,35 @@ class Checkpoints:
         return path.exists() and ocp.utils.is_checkpoint_finalized(path)
 
     def rounds(self) -> list[int]:
-        return self._numbered("round_")
+        return sorted(int(match[1]) for _, match in self._matching(r"round_(\d+)"))
 
-    def steps_within(self, stage: str) -> int:
-        """The step of the latest checkpoint within a stage, or 0."""
-        return max(self._numbered(f"{stage}_step_"), default=0)
+    def latest(self, ends: Mapping[str, int]) -> tuple[str | None, int, int]:
+        """Its name, and the steps and further updates that it has learnt. `ends` gives those of the named ones."""
+        found = {name: (int(it[1]), int(it[2]), 0) for name, it in self._matching(_WITHIN)}
+        found |= {name: (ends[name], 0, 1) for name, _ in self._matching(r"\w+") if name in ends}
+        name = max(found, key=found.__getitem__, default=None)
+        return (name, *found[name][:2]) if name else (None, 0, 0)
 
-    def save(self, stage: str, state: TrainState, step: int | None = None) -> None:
-        """Begins to save a stage's end or, with `step`, a point within it. `state` may be donated on return."""
+    def save(self, name: str, state: TrainState) -> None:
+        """Begins to save. `state` may be donated on return."""
         self.wait()
-        earlier = self._numbered(f"{stage}_step_") if jax.process_index() == 0 else []
-        # The next stage starts a fresh optimiser, so a finished one's is of no use.
-        items = state.weights | {"teachers": state.teachers, "optimizer": state.optimizer if step else {}}
-        arguments = {name: ocp.args.StandardSave(item) for name, item in items.items() if jax.tree.leaves(item)}
+        earlier = [old for old, _ in self._matching(_WITHIN) if old != name] if jax.process_index() == 0 else []
+        items = state.weights | {"teachers": state.teachers, "optimizer": state.optimizer}
+        arguments = {key: ocp.args.StandardSave(item) for key, item in items.items() if jax.tree.leaves(item)}
         self.folder.mkdir(parents=True, exist_ok=True)
         checkpointer = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler())
-        checkpointer.save(self._for_orbax / _name(stage, step), args=ocp.args.Composite(**arguments), force=True)
-        superseded = [self.folder / _name(stage, old) for old in earlier if old != step]
-        self._saving = checkpointer, self.folder / _name(stage, step), superseded
+        checkpointer.save(self._for_orbax / name, args=ocp.args.Composite(**arguments), force=True)
+        self._saving = checkpointer, self.folder / name, earlier
 
     def wait(self) -> None:
-        """Returns once the last save is complete. Only then are its stage's earlier checkpoints deleted."""
+        """Returns once the last save is complete. Only then are the earlier checkpoints of its round deleted."""
         if self._saving:
             (checkpointer, saved, superseded), self._saving = self._saving, None
             checkpointer.close()
             if jax.process_index() == 0:
                 checksums.seal(saved)
-            for path in superseded:
-                self.remove(path.name)
+            for name in superseded:
+                self.remove(name)
 
     def remove(self, name: str) -> None:
         """A local one is renamed first, so that being killed leaves no half of it under its name."""
@@ -93,9 +102,9 @@ class Checkpoints:
             path = path.rename(self.folder / _DOOMED)
         path.rmtree()
 
-    def set_aside_if_damaged(self, stage: str, step: int | None = None) -> str:
+    def set_aside_if_damaged(self, name: str) -> str:
         """Renames a checkpoint that fails its checksums, and says so."""
-        path = self.folder / _name(stage, step)
+        path = self.folder / name
         if not (file := checksums.damaged(path)):
             return ""
         aside = self.folder / f"damaged-{path.name}"
@@ -103,18 +112,21 @@ class Checkpoints:
         path.rename(aside)
         return f"{path / file} is damaged. Its checkpoint is now {aside.name}, and the run goes on from the one before."
 
-    def weights(self, stage: str, shapes: Variables, mesh: jax.sharding.Mesh) -> Weights:
+    def weights(self, name: str, shapes: Variables, mesh: jax.sharding.Mesh) -> Weights:
         """`shapes` are those of a role's trainable variables, in the dtypes wanted. `mesh` may be one host's."""
-        roles = [role for role in ROLES if (self.folder / stage / role).exists()]
-        return self._restore(stage, {role: of_role(role, shapes) for role in roles}, mesh)
+        return self.state(name, shapes, TrainState({}, {}, {}), mesh).weights
 
-    def teachers(self, stage: str, shapes: dict[str, Variables], mesh: jax.sharding.Mesh) -> dict[str, Variables]:
-        return self._restore(stage, {"teachers": shapes}, mesh)["teachers"]
-
-    def state(self, stage: str, step: int, shapes: TrainState, mesh: jax.sharding.Mesh) -> TrainState:
-        wanted = shapes.weights | {"teachers": shapes.teachers, "optimizer": shapes.optimizer}
-        items = self._restore(_name(stage, step), wanted, mesh)
-        return TrainState({role: items[role] for role in shapes.weights}, items["teachers"], items["optimizer"])
+    def state(self, name: str, shapes: Variables, rest: TrainState, mesh: jax.sharding.Mesh) -> TrainState:
+        """The weights, and whichever it holds of the teachers and the optimiser, whose shapes are `rest`'s."""
+        wanted = {role: of_role(role, shapes) for role in ROLES} | {
+            "teachers": rest.teachers,
+            "optimizer": rest.optimizer,
+        }
+        items = self._restore(
+            name, {key: it for key, it in wanted.items() if (self.folder / name / key).exists()}, mesh
+        )
+        weights = {role: items[role] for role in ROLES if role in items}
+        return TrainState(weights, items.get("teachers", {}), items.get("optimizer", {}))
 
     def _restore(self, name: str, shapes: dict[str, Any], mesh: jax.sharding.Mesh) -> dict[str, Any]:
         if name not in self._sound and (file := checksums.damaged(self.folder / name)):
@@ -133,11 +145,7 @@ class Checkpoints:
             ) from error
         return shapes | {key: restored[key] for key in arguments}
 
-    def _numbered(self, prefix: str) -> list[int]:
+    def _matching(self, pattern: str) -> list[tuple[str, re.Match[str]]]:
         names = [path.name for path in self.folder.iterdir()] if self.folder.exists() else []
-        matches = (re.fullmatch(rf"{prefix}(\d+)", name) for name in names)
-        return sorted(int(match[1]) for match in matches if match and self.has(match[0]))
-
-
-def _name(stage: str, step: int | None) -> str:
-    return f"{stage}_step_{step}" if step else stage
+        matches = ((name, re.fullmatch(pattern, migrations.checkpoint_name(name))) for name in names)
+        return [(name, match) for name, match in matches if match and self.has(name)]

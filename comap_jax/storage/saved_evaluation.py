@@ -8,7 +8,8 @@ from typing import Any
 from comap_jax.data.episode import Episode
 from comap_jax.data.shards import Trajectories
 from comap_jax.files import write_atomically
-from comap_jax.storage.workdir import FORMAT_VERSION, read_versioned
+from comap_jax.migrations import FORMAT_VERSION
+from comap_jax.storage.workdir import read_versioned
 
 _SPLIT = "evaluation"
 

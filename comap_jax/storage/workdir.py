@@ -8,22 +8,22 @@ import pathlib
 import re
 import subprocess
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 from etils import epath
 
 import comap_jax
+from comap_jax import migrations
 from comap_jax.data.shards import Trajectories
 from comap_jax.distributed.hosts import hardware
 from comap_jax.errors import UserError
-from comap_jax.experiment.identity import upgraded
+from comap_jax.experiment.identity import not_default
+from comap_jax.experiment.plan import round_name
 from comap_jax.experiment.settings import Experiment
-from comap_jax.experiment.stages import round_name
 from comap_jax.files import locate, write_atomically
+from comap_jax.migrations import FORMAT_VERSION
 from comap_jax.storage.checkpoints import Checkpoints
-
-FORMAT_VERSION = 1
 
 
 class Workdir:
@@ -60,7 +60,7 @@ class Workdir:
         return self._read("run.json")
 
     def identity(self) -> dict[str, str]:
-        return upgraded(self.manifest()["experiment"])
+        return self.manifest()["experiment"]
 
     def check(self, experiment: Experiment) -> None:
         """Refuses a folder that holds anything but this experiment."""
@@ -71,8 +71,8 @@ class Workdir:
                 raise UserError(f"{self.path} is not empty, and holds no run. Choose another --workdir.")
             return
         stored, wanted = self.identity(), experiment.identity()
-        # A setting that is newer than the run is absent from it. An environment's option is absent when unset.
-        names = sorted(stored.keys() | {name for name in wanted if name.startswith("Env.options")})
+        # A setting that is newer than the run is absent from it, and had its default there.
+        names = sorted(stored.keys() | not_default(experiment))
         differences = [
             f"\n  {name}: {stored.get(name, 'unset')} there, {wanted.get(name, 'unset')} here"
             for name in names
@@ -96,6 +96,12 @@ class Workdir:
         }
         self.add_revisions([_code_revisions() | revisions | {"hardware": hardware()}], None if self.started else fresh)
         write_atomically(self.config, config)
+        self.trajectories.convert()
+        if self.rounds():
+            self._summarise(self.rounds())
+
+    def stored_config(self) -> str:
+        return migrations.config(self.config.read_text())
 
     def add_revisions(self, launches: list[dict[str, Any]], manifest: dict[str, Any] | None = None) -> None:
         manifest = manifest or self.manifest()
@@ -136,7 +142,7 @@ class Workdir:
         for number in set(saved[:-latest]) - {0, self._read("summary.json")["best_round"]}:
             self.checkpoints.remove(round_name(number))
 
-    def fall_back(self, stages: Sequence[str]) -> list[str]:
+    def fall_back(self, ends: Mapping[str, int]) -> list[str]:
         """Sets damaged checkpoints aside until the latest is sound, and says which. Rounds after that one are taken
         out of the summary, to be trained again from their episodes."""
         checkpoints, reports = self.checkpoints, []
@@ -145,19 +151,16 @@ class Workdir:
                 f"{self.path} has finished rounds, but {checkpoints.folder} is gone. Restore it from a copy, or delete "
                 "summary.json to train the run again from its episodes."
             )
-        for stage in reversed(stages):
-            if not checkpoints.has(stage) and (step := checkpoints.steps_within(stage)):
-                reports.append(checkpoints.set_aside_if_damaged(stage, step))
-            if checkpoints.has(stage):
-                reports.append(checkpoints.set_aside_if_damaged(stage))
-                if not reports[-1]:
-                    break
+        if self.rounds():
+            self.trajectories.shards(f"test_{round_name(0)}")  # It says if the episodes are gone.
+        while (name := checkpoints.latest(ends)[0]) and (report := checkpoints.set_aside_if_damaged(name)):
+            reports.append(report)
         if len(self.rounds()) > (kept := max(checkpoints.rounds(), default=-1) + 1):
             self._summarise(self.rounds()[:kept])
-        return list(filter(None, reports))
+        return reports
 
     def memories(self, stage: str) -> dict[str, Any]:
-        """What the agent and the world model remember after a stage."""
+        """What the agent and the world model remember after a round."""
         name = f"memories/{stage}.json"
         return self._read(name)["memories"] if (self.path / name).exists() else {}
 
@@ -195,11 +198,7 @@ def read_versioned(path: epath.Path) -> dict[str, Any]:
         raise UserError(f"{path} is damaged ({error}). Restore it from a copy.") from error
     if not isinstance(content, dict):
         raise UserError(f"{path} is damaged. Restore it from a copy.")
-    if (version := content.get("format_version")) != FORMAT_VERSION:
-        raise UserError(
-            f"{path} has format {version}, and this release reads format {FORMAT_VERSION}. Upgrade comap_jax."
-        )
-    return content
+    return migrations.document(content, path)
 
 
 def _code_revisions() -> dict[str, Any]:

@@ -17,8 +17,11 @@ class Optimizer:
     weight_decay: float = 0.0
     #: The largest gradient norm, for each set of weights.
     clip: float = 1.0
-    #: Every stage raises its learning rate over this share of its data, then lowers it along a cosine.
+    #: The learning rate rises over this share of the rounds, and then falls along a cosine. It does the same within
+    #: each step of the warm-up.
     warmup_share: float = 0.03
+    #: It rises and falls within every round, so that each is evaluated on weights that have settled.
+    restarts: bool = False
 
     def __post_init__(self) -> None:
         if self.name not in ("adamw", "muon"):
@@ -41,7 +44,7 @@ class Optimizer:
         return optax.chain(optax.clip_by_global_norm(self.clip), rule)
 
     def schedule(self, progress: float) -> float:
-        """The share of the peak learning rate, once `progress` of a stage's data has been read."""
+        """The share of the peak learning rate, at this `progress` from 0 to 1."""
         if progress < self.warmup_share:
             return progress / self.warmup_share
         return (1 + math.cos(math.pi * (progress - self.warmup_share) / (1 - self.warmup_share))) / 2

@@ -121,25 +121,28 @@ class Trainer:
         self._step: Any = None
         self._fresh: Any = None
 
-    def start(self, weights: Weights, teachers: dict[str, Variables]) -> TrainState:
-        """A state of its own, with a fresh optimiser. A role with no weights yet copies the policy's, and a term
-        with no teacher yet copies its role's."""
+    def start(
+        self, weights: Weights, teachers: dict[str, Variables], moments: dict[str, optax.OptState] | None = None
+    ) -> TrainState:
+        """A state of its own. A role with no weights yet copies the policy's, with their `moments` in the optimiser.
+        A term with no teacher yet copies its role's weights."""
         self._fresh = self._fresh or jax.jit(
             self._copied, out_shardings=sharding.of_weights(self.state_shapes(weights), self.mesh)
         )
-        return self._fresh(*self._filled(weights, teachers))
+        kept = {role: (moments or {}).get(role if role in weights else POLICY) for role in self.objective.learners}
+        return self._fresh(*self._filled(weights, teachers), kept)
 
     def state_shapes(self, shapes: Variables) -> TrainState:
         """What `start` would give, from the shapes of a role's variables."""
         weights = {role: of_role(role, shapes) for role in self.objective.roles}
-        return sharding.abstract(jax.eval_shape(self._copied, *self._filled(weights, {})), self.mesh)
+        return sharding.abstract(jax.eval_shape(self._copied, *self._filled(weights, {}), {}), self.mesh)
 
     def _filled(self, weights: Weights, teachers: dict[str, Variables]) -> tuple[Weights, dict[str, Variables]]:
         weights = {role: weights_of(role, weights) for role in self.objective.roles}
         return weights, {name: teachers.get(name, weights[role]) for name, role in self.objective.copies.items()}
 
-    def _copied(self, weights: Weights, teachers: dict[str, Variables]) -> TrainState:
-        moments = {learner: self.optimizer.init(weights[learner]) for learner in self.objective.learners}
+    def _copied(self, weights: Weights, teachers: dict[str, Variables], kept: dict[str, Any]) -> TrainState:
+        moments = {role: kept.get(role) or self.optimizer.init(weights[role]) for role in self.objective.learners}
         return jax.tree.map(jnp.copy, TrainState(weights, teachers, moments))
 
     def step(

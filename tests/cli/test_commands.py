@@ -16,7 +16,7 @@ from tests.cli.running import SMOKE, comap, start, untimed, wait_until, weights
 
 def test_a_run_leaves_everything_that_a_workdir_promises(run):
     summary = json.loads((run / "summary.json").read_text())
-    assert (summary["format_version"], [entry["round"] for entry in summary["rounds"]]) == (1, [0, 1])
+    assert (summary["format_version"], [entry["round"] for entry in summary["rounds"]]) == (2, [0, 1])
     store = Trajectories(run / "trajectories")
     for entry in summary["rounds"]:
         played = list(store.episodes(f"test_round_{entry['round']}"))
@@ -41,7 +41,7 @@ def test_killed_and_resumed_equals_uninterrupted(run, tmp_path, capsys):
     workdir = tmp_path / "run"
     arguments = ["train", *SMOKE, "--set", "Run.checkpoint_seconds = 0", "--workdir", workdir]
     process = start(*arguments)
-    wait_until((workdir / "checkpoints" / "imitation_step_10").exists, process)
+    wait_until((workdir / "checkpoints" / "step_0_update_10").exists, process)
     process.send_signal(signal.SIGSTOP)
     assert main(list(map(str, arguments))) == 2
     assert "Another run is using" in capsys.readouterr().err

@@ -52,7 +52,7 @@ def test_tensorflow_reads_the_shards(store):
 
     first, second = tfds.builder_from_directory(str(store.folder)).as_dataset(split="round_1")
     steps = first["steps"]
-    assert (first["format_version"], first["success"], first["group"]) == (1, True, 3)
+    assert (first["format_version"], first["success"], first["group"]) == (2, True, 3)
     assert steps["draft"]["text"][0].numpy().decode() == SAMPLED.text
     assert steps["action"]["ids"].to_list() == [list(SAMPLED.ids), [2]]
     assert steps["draft"]["log_probs"].to_list() == [list(SAMPLED.log_probs), []]
@@ -98,9 +98,9 @@ def test_a_failed_write_leaves_the_old_shard(store, monkeypatch):
 
 def test_a_newer_format_is_refused_by_name(monkeypatch):
     with monkeypatch.context() as future:
-        future.setattr(schema, "FORMAT_VERSION", 2)
+        future.setattr(schema, "FORMAT_VERSION", 3)
         record = schema.encode(EPISODES[0])
-    with pytest.raises(UserError, match="shard holds episodes of format 2"):
+    with pytest.raises(UserError, match="shard has format 3"):
         schema.decode(record, "shard")
 
 

@@ -12,7 +12,7 @@ from gcp_storage_emulator.server import create_server
 from tests.bench import assert_trees_close
 from tests.cli.running import SMOKE, comap, finish, free_port, local_bucket, start, untimed, wait_until, weights
 
-# Three shards of demonstrations, one short, so the hosts' shares are unequal. Later stages have one shard, so the
+# Three shards of demonstrations, one short, so the hosts' shares are unequal. Later steps have one shard, so the
 # second host has no episodes.
 JOB = [*SMOKE, "--set", "Warmup.demonstrations = 272"]
 
@@ -41,7 +41,7 @@ def alone(tmp_path_factory):
 
 
 def losses(workdir, stage):
-    return {r["step"]: r["loss"] for r in untimed(workdir) if (r["event"], r["stage"]) == ("train", stage)}
+    return {r["part"]: r["loss"] for r in untimed(workdir) if (r["event"], r["stage"]) == ("train", stage)}
 
 
 def test_two_hosts_are_stopped_and_killed_and_still_end_as_one_process_does(hosts, alone, tmp_path):
@@ -62,7 +62,7 @@ def test_two_hosts_are_stopped_and_killed_and_still_end_as_one_process_does(host
     for rank, step in ((1, 5), (0, 10)):
         survivor = hosts(*job)
         victim = survivor.pop(rank)
-        wait_until((checkpoints / f"imitation_step_{step}").exists, victim)
+        wait_until((checkpoints / f"step_0_update_{step}").exists, victim)
         victim.kill()
         survivor[0].communicate(timeout=400)
         assert survivor[0].returncode not in (0, 2)
@@ -92,7 +92,7 @@ def test_sigterm_to_one_host_saves_a_step_that_both_agree_on(hosts, tmp_path):
     for process in (first, second):
         finish(process, 143)
     (saved,) = (workdir / "checkpoints").iterdir()
-    assert saved.name == f"imitation_step_{max(losses(workdir, 'imitation'))}"
+    assert saved.name == f"step_0_update_{max(losses(workdir, 'imitation'))}"
 
 
 LATE = """
@@ -178,14 +178,14 @@ def test_two_hosts_share_a_bucket_and_resume_from_it(hosts, alone, bucket):
 
     job = ["train", *JOB, "--set", "Run.checkpoint_seconds = 0"]
     first, second = hosts(*job, "--workdir", "gs://runs/a", environment=bucket)
-    wait_until(lambda: any("imitation_step_" in name for name in stored()), first)
+    wait_until(lambda: any("step_0_update_" in name for name in stored()), first)
     second.send_signal(signal.SIGTERM)
     for process in (first, second):
         finish(process, 143)
 
     comap("train", "--workdir", "gs://runs/a", "--set", "Run.checkpoint_seconds = 600", environment=bucket)
     assert [entry["round"] for entry in json.loads(get("runs/a/summary.json"))["rounds"]] == [0, 1]
-    assert not any("_step_" in name for name in stored())
+    assert not any("_update_" in name for name in stored())
     for shard in alone.glob("trajectories/*imitation*"):
         assert get(f"runs/a/trajectories/{shard.name}") == shard.read_bytes()
     records = [record for record in map(json.loads, get("runs/a/metrics.jsonl").splitlines()) if "loss" in record]

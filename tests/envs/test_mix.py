@@ -7,7 +7,7 @@ from comap_jax import envs
 from comap_jax.api import trained
 from comap_jax.errors import UserError
 from comap_jax.experiment import configuration
-from comap_jax.experiment.stages import draw_tasks
+from comap_jax.experiment.tasks import draw_tasks
 from comap_jax.run.context import RolloutContext
 from comap_jax.world_models.beliefs import Beliefs
 

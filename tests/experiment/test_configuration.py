@@ -1,7 +1,10 @@
+import dataclasses
+
 import pytest
 
 from comap_jax.errors import UserError
 from comap_jax.experiment import configuration
+from comap_jax.models.config import Lora
 
 
 @pytest.mark.parametrize("name", configuration.packaged())
@@ -13,8 +16,10 @@ def test_every_packaged_config_builds_and_its_operative_config_rebuilds_it(name)
 
 
 @pytest.mark.parametrize("name", ["alfworld_qwen3_4b", "alfworld_qwen3_8b"])
-def test_the_qwen3_configs_have_the_authors_hyper_parameters(name):
-    experiment, _ = configuration.load([name], [])
+def test_the_qwen3_configs_take_the_peers_steps_and_an_overlay_gives_the_authors_hyper_parameters(name):
+    ours = configuration.load([name], [])[0].rounds
+    assert (ours.count * ours.steps, ours.tasks, ours.group_size, ours.epochs) == (150, 16, 8, 1)
+    experiment, _ = configuration.load([name, "authors"], [])
     rounds, lora, prompting = experiment.rounds, experiment.model.lora, experiment.prompting
     terms = {term.name: term for term in rounds.terms}
     weights = [
@@ -72,3 +77,29 @@ def test_a_macro_may_be_set_again_overridden_or_kept_for_other_files(tmp_path):
 
 def test_an_overlay_alone_goes_on_top_of_the_quickstart():
     assert configuration.load(["reward_free"], []) == configuration.load(["quickstart", "reward_free"], [])
+
+
+@pytest.mark.parametrize("configs", [[], ["envs/helpdesk"], ["quickstart"], ["smoke"], ["sokoban_tiny"], ["mine.gin"]])
+def test_naming_a_pretrained_model_selects_its_recipe_wherever_it_is_named(configs, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mine.gin").write_text("include 'smoke'\nModel.pretrained = 'some/model'\n")
+    named = [] if configs == ["mine.gin"] else ["Model.pretrained = 'some/model'"]
+    experiment, recipe = configuration.load(configs, named)[0], configuration.load(["base/pretrained"], [])[0]
+    assert (experiment.model.lora, experiment.optimizer) == (Lora(16, 32, 0), recipe.optimizer)
+    assert experiment.rounds.learning_rate == recipe.rounds.learning_rate
+    assert dataclasses.replace(experiment.prompting, grids=False) == recipe.prompting
+
+
+def test_a_config_for_a_model_from_scratch_lends_a_pretrained_one_its_game_and_budget():
+    ours = configuration.load(["workshop_tiny"], ["Model.pretrained = 'some/model'", "Lora.rank = 4"])[0]
+    theirs = configuration.load(["workshop_tiny"], [])[0]
+    assert (ours.env, ours.evaluation.fixed_episodes, ours.model.lora.rank) == (theirs.env, 32, 4)
+    assert (ours.rounds.count, ours.rounds.steps, ours.rounds.real_steps) == (3, 1, 400)
+
+
+@pytest.mark.parametrize(
+    ("binding", "now"), [("Coaching.dagger = True", "Labeling"), ("Rounds.reviews = []", "Rounds.postprocessors")]
+)
+def test_a_name_that_is_gone_is_refused_with_its_replacement(binding, now):
+    with pytest.raises(UserError, match=f"is now {now}"):
+        configuration.load([], [binding])

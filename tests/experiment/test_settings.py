@@ -8,7 +8,6 @@ import re
 import pytest
 
 from comap_jax.experiment import configuration
-from comap_jax.experiment.identity import RENAMED, upgraded
 from comap_jax.experiment.settings import Experiment
 from tests.manual import PAGES, ROOT
 
@@ -77,20 +76,6 @@ def test_every_setting_is_read_and_documented_with_its_default(section):
         if field.name != "options":
             stated = documented[field.name]
             assert ast.literal_eval(stated) == field.default if stated else not isinstance(field.default, int | float)
-
-
-def test_a_released_name_builds_the_same_experiment_and_identity_as_todays():
-    old = ["Coaching.tau_wm = 0.3", "Credit.discount = 0.8", "Rounds.reviews = [@Guessing()]", "Guessing.near = 0.7"]
-    new = ["Labeling.tau_wm = 0.3", "Advantages.discount = 0.8"]
-    new += ["Rounds.postprocessors = [@PredictionSamples()]", "PredictionSamples.near = 0.7"]
-    assert all(name in "".join(old) for name in RENAMED)
-    (experiment, text), today = (configuration.load(["smoke"], bindings) for bindings in (old, new))
-    assert (experiment, text) == today and experiment.rounds.postprocessors[0].near == 0.7
-
-    stored = {"Coaching": "Coaching", "Credit.discount": "0.8", "Rounds.reviews": "Guessing"}
-    stored |= {"Rounds.reviews.Guessing": "Guessing", "Rounds.reviews.Guessing.near": "0.7"}
-    assert upgraded(stored).items() <= experiment.identity().items()
-    assert upgraded({"Env.name": "'guessing:Guessing'"}) == {"Env.name": "'guessing:Guessing'"}
 
 
 def test_an_overlay_brings_the_settings_that_were_tuned_for_the_config_before_it():

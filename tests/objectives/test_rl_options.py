@@ -13,10 +13,10 @@ from comap_jax.agents.react import React
 from comap_jax.data.packing import Packing, pack
 from comap_jax.data.shards import Trajectories
 from comap_jax.experiment import configuration
-from comap_jax.experiment.stages import Stage
+from comap_jax.experiment.plan import RunStep
 from comap_jax.objectives.objective import Objective
 from comap_jax.objectives.policy import PolicyGradient
-from comap_jax.run.curriculum import Curriculum
+from comap_jax.run.dataset import Dataset
 from comap_jax.training.step import TrainState, gradients_of
 from tests.bench import randomised
 from tests.objectives.reference import read
@@ -43,8 +43,8 @@ def ours(bench, store, overlay, *bindings):
     """The loss and its gradient, as a function of the policy's weights."""
     experiment = configuration.load(["alfworld_qwen3_4b", overlay], ["PolicyGradient.weight = 1.0", *bindings])[0]
     objective = Objective(tuple(term for term in experiment.rounds.terms if isinstance(term, PolicyGradient)))
-    stage = Stage("round_1", 1, objective, 3, 4, 1, 0.0, advantages=experiment.advantages)
-    (batch,) = pack(Curriculum(stage, store, bench.prompts, "", 12), objective.layout, Packing(192, 1000))
+    learnt = RunStep(1, "round_1", 1, objective, 3, 4, 1, 0.0, advantages=experiment.advantages)
+    (batch,) = pack(Dataset(learnt, store, 1, bench.prompts, "", 12), objective.layout, Packing(192, 1000))
     step = jax.jit(functools.partial(gradients_of, bench.model, objective))
 
     def of(weights):

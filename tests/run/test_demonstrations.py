@@ -73,15 +73,13 @@ class Lucky(Guessing):
         return dataclasses.replace(seen, done=self.steps == 2, success=self.steps == 2 and self.wins)
 
 
-@pytest.mark.parametrize(("game", "model"), [(Guessing, Model()), (Lucky, Model(pretrained="any"))])
-def test_with_no_expert_only_wins_are_imitated(bench, game, model):
-    episodes = demonstrated(bench, game, 16, model)
+def test_with_no_expert_only_wins_are_imitated(bench):
+    episodes = demonstrated(bench, Guessing, 16)
     assert {episode.success for episode in episodes} == {True, False}
     for episode in episodes:
         assert [step.expert for step in episode.steps] == [
             s.action if episode.success else ABSENT for s in episode.steps
         ]
-        assert all(bool(step.draft.log_probs) == bool(model.pretrained) for step in episode.steps)
 
 
 def test_a_model_from_scratch_with_nothing_to_learn_from_is_refused(bench):

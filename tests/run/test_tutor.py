@@ -7,7 +7,7 @@ import pytest
 from comap_jax.data.lessons import lessons_of
 from comap_jax.errors import UserError
 from comap_jax.experiment import configuration
-from comap_jax.experiment.stages import stages
+from comap_jax.experiment.plan import plan
 from comap_jax.run.context import RolloutContext
 from comap_jax.run.demonstrations import Demonstrations
 
@@ -40,7 +40,7 @@ def test_the_warm_up_cannot_be_given_tasks_that_the_run_is_scored_on(split):
 
 def test_the_world_model_replays_no_warm_up_that_was_of_another_world():
     def replayed(*bindings):
-        return stages(configuration.load(["workshop_tiny"], bindings)[0])[3].so_far
+        return plan(configuration.load(["workshop_tiny"], bindings)[0])[3].earlier
 
-    assert replayed() == ("round_1", "round_2")
-    assert replayed("Warmup.split = None") == ("imitation", "round_0", "round_1", "round_2")
+    assert replayed() == ("round_1",)
+    assert replayed("Warmup.split = None") == ("imitation", "round_0", "round_1")

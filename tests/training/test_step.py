@@ -96,9 +96,9 @@ def test_a_step_is_donated_keeps_dtypes_and_never_recompiles_even_after_a_restor
 
     checkpoints, compiled = Checkpoints(tmp_path), trainer._step._cache_size()
     state, _ = trainer.step(state, {}, bench.batch(SOME_TERMS, examples=bench.examples(SOME_TERMS)[:2]), 0.02, 0)
-    checkpoints.save("round_1", state, step=2)
+    checkpoints.save("round_1", state)
     checkpoints.wait()
-    state, after = trainer.step(checkpoints.state("round_1", 2, shapes, trainer.mesh), {}, batch, 0.01, 0)
+    state, after = trainer.step(checkpoints.state("round_1", shapes.weights, shapes, trainer.mesh), {}, batch, 0.01, 0)
     assert trainer._step._cache_size() == compiled
     assert jax.tree.map(lambda leaf: leaf.dtype, state) == jax.tree.map(lambda leaf: leaf.dtype, shapes)
     assert after["loss"] < before["loss"]
@@ -106,10 +106,10 @@ def test_a_step_is_donated_keeps_dtypes_and_never_recompiles_even_after_a_restor
 
 def test_a_checkpoint_saved_on_eight_devices_restores_on_two_and_on_one(bench, trainer, tmp_path):
     state = trainer.start(bench.weights, bench.teachers)
-    (checkpoints := Checkpoints(tmp_path)).save("round_1", sharding.place(state, mesh(2, 2, 2)), step=3)
+    (checkpoints := Checkpoints(tmp_path)).save("round_1", sharding.place(state, mesh(2, 2, 2)))
     checkpoints.wait()
     for smaller in (mesh(1, 2, 1), mesh(1, 1, 1)):
-        restored = Checkpoints(tmp_path).state("round_1", 3, jax.eval_shape(lambda: state), smaller)
+        restored = Checkpoints(tmp_path).state("round_1", state.weights, jax.eval_shape(lambda: state), smaller)
         assert_trees_close(restored, state, 0)
         assert {len(leaf.devices()) for leaf in jax.tree.leaves(restored)} == {smaller.size}
 
@@ -120,12 +120,12 @@ def test_training_on_during_a_save_does_not_change_it_and_the_older_one_outlives
     shapes = trainer.state_shapes(bench.weights["policy"])
     for step in (1, 2):
         saved = jax.tree.map(np.array, state)
-        checkpoints.save("round_1", state, step)
+        checkpoints.save(f"step_2_update_{step}", state)
         state, _ = trainer.step(state, {}, batch, 0.1, 0)
-    assert checkpoints.has("round_1_step_1")
+    assert checkpoints.has("step_2_update_1")
     checkpoints.wait()
-    assert [path.name for path in tmp_path.iterdir()] == ["round_1_step_2"]
-    assert_trees_close(checkpoints.state("round_1", 2, shapes, trainer.mesh), saved, 0)
+    assert [path.name for path in tmp_path.iterdir()] == ["step_2_update_2"]
+    assert_trees_close(checkpoints.state("step_2_update_2", shapes.weights, shapes, trainer.mesh), saved, 0)
 
 
 def test_the_teacher_is_the_moving_average_of_the_student(bench, trainer):

@@ -20,6 +20,12 @@ from comap_jax.evaluation.report.charts import Chart, Line
 from comap_jax.text import printable
 
 _MOST_POINTS, _MOST_EDGES, _MOST_PAIRS = 200, 40, 40_000
+_BY_STEP = {
+    "Reward in training": ("reward",),
+    "Groups with an advantage, and invalid actions": ("advantage_share", "invalid_rate"),
+    "Entropy and KL": ("entropy", "kl"),
+    "The world model's loss": ("world_model_loss",),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,7 +33,7 @@ class Exhibit:
     """What the page shows of one run."""
 
     result: Result
-    #: The `train` lines of its metrics.
+    #: The lines of its metrics.
     training: Sequence[Mapping[str, Any]]
     #: Episodes to show, by heading.
     episodes: Mapping[str, Sequence[Episode]]
@@ -122,16 +128,23 @@ def _charts(variants: Mapping[str, Sequence[Result]]) -> Iterator[Chart]:
 
 
 def _diagnostics(run: Exhibit) -> Iterator[Chart]:
-    losses, updates, stage_steps = collections.defaultdict(list), collections.defaultdict(list), {}
-    for record in run.training:
-        stage_steps[record["stage"]] = record["step"]
+    steps = [record for record in run.training if record["event"] == "step"]
+    for title, names in _BY_STEP.items():
+        points = ([(it["step"], it[name]) for it in steps if it.get(name) is not None] for name in names)
+        lines = [Line(name.replace("_", " "), _thinned(own)) for name, own in zip(names, points, strict=True)]
+        yield Chart(title, "step", lines)
+
+    losses, updates, done = collections.defaultdict(list), collections.defaultdict(list), {}
+    for record in (record for record in run.training if record["event"] == "train"):
+        done[record["step"]] = record["part"]
+        so_far = sum(done.values())
         for name, value in record.items():
             if name.startswith("loss/") and value is not None:
-                losses[name.removeprefix("loss/")].append((sum(stage_steps.values()), value))
+                losses[name.removeprefix("loss/")].append((so_far, value))
             elif name.endswith("/policy_gradient") and not name.startswith("targets/") and value is not None:
-                updates[name.partition("/")[0].replace("_", " ")].append((sum(stage_steps.values()), value))
-    yield Chart("Policy gradient", "train step", [Line(name, _thinned(points)) for name, points in updates.items()])
-    yield Chart("Losses", "train step", [Line(name, _thinned(points[1:] or points)) for name, points in losses.items()])
+                updates[name.partition("/")[0].replace("_", " ")].append((so_far, value))
+    yield Chart("Policy gradient", "update", [Line(name, _thinned(points)) for name, points in updates.items()])
+    yield Chart("Losses", "update", [Line(name, _thinned(points[1:] or points)) for name, points in losses.items()])
 
     paths = {"world model's confidence": "world_model.calibration.bins", "p": "audit.reflection.calibration.bins"}
     lines = [

@@ -13,8 +13,9 @@ struct Matrix {
 };
 
 // `right` is copied into panels of a few columns. A task takes a block of the rows of `left`, where they lie.
+template <typename V, int kRows, int kVectors>
 inline void by_panels(ffi::ThreadPool& pool, Matrix<const float> left, Matrix<const float> right, Matrix<float> out) {
-  static constexpr Index kPanel = 2 * kWide, kBlock = 48, kDeepest = 768;
+  static constexpr Index kPanel = kVectors * sizeof(V) / sizeof(float), kBlock = 48, kDeepest = 768;
   const Index depth = left.columns, panels = pieces(out.columns, kPanel), step = pieces(depth, pieces(depth, kDeepest));
   float* packed = scratch<struct Panels>(panels * depth * kPanel);
   in_parallel(pool, panels, 8 * depth * out.columns, [&](Index index) {
@@ -34,8 +35,8 @@ inline void by_panels(ffi::ThreadPool& pool, Matrix<const float> left, Matrix<co
         auto panel = [at = packed + first * depth + start * kPanel](Index k) { return at + k * kPanel; };
         auto sums = [at = all_sums + (step < depth ? first * kBlock : 0)](Index i) { return at + i * kPanel; };
         auto add = [&](auto factors) {
-          if (start) tiles<6, 2, true>(0, rows, 0, deep, factors, panel, sums);
-          else tiles<6, 2, false>(0, rows, 0, deep, factors, panel, sums);
+          if (start) tiles<kRows, kVectors, true, V>(0, rows, 0, deep, factors, panel, sums);
+          else tiles<kRows, kVectors, false, V>(0, rows, 0, deep, factors, panel, sums);
         };
         const float* corner = &left(top, start);
         if (across == 1) add([=](Index i, Index k) { return corner[i * down + k]; });
@@ -50,16 +51,32 @@ inline void by_panels(ffi::ThreadPool& pool, Matrix<const float> left, Matrix<co
   });
 }
 
+// AVX-512 has twice the registers, each twice as wide. The sums run in the same order, so the result is the same.
+inline void by_best_panels(ffi::ThreadPool& pool, Matrix<const float> left, Matrix<const float> right, Matrix<float> out) {
+#ifdef __AVX512F__
+  typedef float Widest __attribute__((vector_size(64)));
+  if (out.columns > 16) return by_panels<Widest, 12, 2>(pool, left, right, out);
+  by_panels<Widest, 12, 1>(pool, left, right, out);
+#else
+  by_panels<Vector, 6, 2>(pool, left, right, out);
+#endif
+}
+
 inline ffi::Error product(ffi::ThreadPool pool, Floats a, Floats b, Result c, bool transpose_left,
                           bool transpose_right) {
   auto matrix = [](const Floats& x, bool transpose) {
     Matrix<const float> stored{x.typed_data(), x.dimensions()[0], x.dimensions()[1], x.dimensions()[1], 1};
     return transpose ? stored.transposed() : stored;
   };
-  const auto left = matrix(a, transpose_left), right = matrix(b, transpose_right);
+  auto left = matrix(a, transpose_left), right = matrix(b, transpose_right);
+  // Padding comes last and is all zeros, as are its gradients, so its rows need no arithmetic.
+  auto is_zero = [](float x) { return x == 0; };
+  while (!transpose_left && left.rows && std::all_of(&left(left.rows - 1, 0), &left(left.rows, 0), is_zero)) --left.rows;
+  std::fill(c->typed_data() + left.rows * right.columns, c->typed_data() + c->element_count(), 0.f);
+  if (!left.rows) return ffi::Error::Success();
   const Matrix<float> out{c->typed_data(), left.rows, right.columns, right.columns, 1};
   const bool few_rows = out.rows * (out.columns + left.columns) < left.columns * out.columns;
-  if (few_rows) by_panels(pool, right.transposed(), left.transposed(), out.transposed());
-  else by_panels(pool, left, right, out);
+  if (few_rows) by_best_panels(pool, right.transposed(), left.transposed(), out.transposed());
+  else by_best_panels(pool, left, right, out);
   return ffi::Error::Success();
 }

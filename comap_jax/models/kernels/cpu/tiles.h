@@ -30,7 +30,8 @@ inline T load(const void* place) {
   std::memcpy(&x, place, sizeof x);
   return x;
 }
-inline void store(float* place, Vector x) { std::memcpy(place, &x, sizeof x); }
+template <typename T>
+inline void store(float* place, T x) { std::memcpy(place, &x, sizeof x); }
 
 inline Vector filled(float value) { return value - Vector{}; }
 inline Vector where(Whole mask, Vector a, Vector b) { return Vector((mask & Whole(a)) | (~mask & Whole(b))); }
@@ -102,29 +103,30 @@ T* scratch(Index count) {
 }
 
 // A tile of `multiply` whose sums stay in registers.
-template <int kRows, int kVectors, bool kAdds, typename Left, typename Right, typename Out>
+template <int kRows, int kVectors, bool kAdds, typename V = Vector, typename Left, typename Right, typename Out>
 inline void tiles(Index first, Index rows, Index column, Index depth, Left left, Right right, Out out) {
+  constexpr int kStep = sizeof(V) / sizeof(float);
   for (; first + kRows <= rows; first += kRows) {
-    Vector sums[kRows][kVectors] = {};
+    V sums[kRows][kVectors] = {};
     for (Index k = 0; k < depth; ++k) {
       const float* row = right(k) + column;
-#pragma GCC unroll 8
+#pragma GCC unroll 12
       for (int i = 0; i < kRows; ++i) {
         float factor = left(first + i, k);
 #pragma GCC unroll 8
-        for (int j = 0; j < kVectors; ++j) sums[i][j] += factor * load(row + j * kWide);
+        for (int j = 0; j < kVectors; ++j) sums[i][j] += factor * load<V>(row + j * kStep);
       }
     }
-#pragma GCC unroll 8
+#pragma GCC unroll 12
     for (int i = 0; i < kRows; ++i) {
 #pragma GCC unroll 8
       for (int j = 0; j < kVectors; ++j) {
-        float* place = out(first + i) + column + j * kWide;
-        store(place, kAdds ? load(place) + sums[i][j] : sums[i][j]);
+        float* place = out(first + i) + column + j * kStep;
+        store(place, kAdds ? load<V>(place) + sums[i][j] : sums[i][j]);
       }
     }
   }
-  if constexpr (kRows > 1) tiles<kRows - 1, kVectors, kAdds>(first, rows, column, depth, left, right, out);
+  if constexpr (kRows > 1) tiles<(kRows > 6 ? kRows / 2 : kRows - 1), kVectors, kAdds, V>(first, rows, column, depth, left, right, out);
 }
 
 // out = left * right, or += with `kAdds`. `left(i, k)` is a number, and `right(k)` and `out(i)` point to rows, of a

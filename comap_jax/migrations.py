@@ -1,0 +1,75 @@
+"""Reads what earlier releases stored as today's format. No other module knows an old format or an old name.
+
+Format 1 is that of 07812be and of c352491, whose episodes have fewer columns. A run is read as it lies, and only
+training converts it, a whole file at a time. Every mixture of the two formats opens, so that can be stopped anywhere.
+"""
+
+import re
+from typing import Any
+
+from comap_jax.errors import UserError
+
+FORMAT_VERSION = 2
+#: Names in the configs of 07812be, and today's.
+RENAMED = {
+    "Coaching": "Labeling",
+    "Credit": "Advantages",
+    "Guessing": "PredictionSamples",
+    "Rounds.reviews": "Rounds.postprocessors",
+}
+_OLD_NAME = "|".join(map(re.escape, RENAMED))
+#: In format 1, each round had a schedule of its own.
+_RESTARTS = "Optimizer.restarts"
+
+
+def check(version: object, source: object) -> None:
+    if version not in range(1, FORMAT_VERSION + 1):
+        raise UserError(
+            f"{source} has format {version}, and this release reads formats up to {FORMAT_VERSION}. Upgrade comap_jax."
+        )
+
+
+def document(content: dict[str, Any], source: object) -> dict[str, Any]:
+    """Any of the JSON files that have a `format_version`."""
+    check(content.get("format_version"), source)
+    if content["format_version"] == 1 and "experiment" in content:
+        content = content | {"experiment": _identity(content["experiment"])}
+    return content | {"format_version": FORMAT_VERSION}
+
+
+def _identity(stored: dict[str, str]) -> dict[str, str]:
+    """A value is a name only where it says what a section or a list of parts holds."""
+
+    def renamed(text: str) -> str:
+        return re.sub(rf"\b({_OLD_NAME})\b", lambda old: RENAMED[old[1]], text)
+
+    if "Credit" in stored:
+        stored = {
+            renamed(name): renamed(value) if name in RENAMED or name.rpartition(".")[2] in RENAMED else value
+            for name, value in stored.items()
+        }
+    return stored | {_RESTARTS: "True"}
+
+
+def config(text: str) -> str:
+    """The config.gin of a run or an export, which names every setting that its release had."""
+    if re.search(r"^(comap\.)?Credit\.", text, re.MULTILINE):
+        statement = rf"(^|@)(comap\.)?({_OLD_NAME})\b"
+        text = re.sub(statement, lambda old: old[1] + RENAMED[old[3]], text, flags=re.MULTILINE)
+    return text if f"{_RESTARTS} =" in text else f"{text}\n{_RESTARTS} = True\n"
+
+
+def metrics_line(line: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 counted a line's shard or update as its step."""
+    return line if "part" in line else line | {"step": _step_of(line["stage"]), "part": line["step"]}
+
+
+def checkpoint_name(name: str) -> str:
+    """Today's name for a checkpoint from within a step."""
+    old = re.fullmatch(r"(imitation|round_\d+)_step_(\d+)", name)
+    return f"step_{_step_of(old[1]) - 1}_update_{old[2]}" if old else name
+
+
+def _step_of(split: str) -> int:
+    """In format 1, a run always had both steps of the warm-up, and then one step a round."""
+    return 1 if split == "imitation" else 2 + int(split.removeprefix("round_"))

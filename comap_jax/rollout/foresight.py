@@ -1,0 +1,127 @@
+"""Compares a state's listed actions by where they lead, and labels the draft with the better ones."""
+
+import collections
+import dataclasses
+import math
+import random
+import statistics
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from comap_jax.data.episode import Episode, Step
+from comap_jax.data.prompts import History, Prompts
+from comap_jax.envs.endings import Ending
+from comap_jax.envs.protocol import Language
+from comap_jax.objectives.policy import FAVOURED
+from comap_jax.rollout.labels import labelled
+
+#: An opening, and each action and reply since.
+_State = tuple[str, tuple[tuple[str, str], ...]]
+#: An action's worth lies between 0, for a loss, and 1. This is its worth when nothing is known of what follows.
+_UNKNOWN = 0.5
+#: What each step between an action and a reward keeps of the worth above that.
+_DISCOUNT = 0.8
+#: The share of its worth that an action keeps if it is refused, or repeats an earlier action and reply.
+_WASTED = 0.2
+#: In a group that never wins, this much of an even choice is added to the policy's own, so that it explores.
+_EXPLORATION = 0.3
+#: The favoured actions are this many draws, which bounds the tokens that a state costs to learn.
+_DRAWS = 6
+
+
+class Option(NamedTuple):
+    """The policy's chance of drafting an action, and its real or predicted outcome."""
+
+    chance: float
+    reply: str
+    ending: Ending
+
+
+class Outlooks:
+    """The options at each state that one group's episodes reach."""
+
+    def __init__(self, language: Language, max_steps: int) -> None:
+        self._language, self._max_steps = language, max_steps
+        self._owners: dict[_State, str] = {}
+        self._options: dict[_State, dict[str, Option]] = collections.defaultdict(dict)
+
+    def claim(self, history: History, episode: str) -> bool:
+        """Whether this episode is the one to look ahead from here. One that is played again keeps its claims."""
+        return self._owners.setdefault(_state(history), episode) == episode
+
+    def add(self, history: History, options: Mapping[str, Option]) -> None:
+        self._options[_state(history)] |= options
+
+    def labelled(self, episodes: Sequence[Episode], prompts: Prompts, seed: str) -> list[Episode]:
+        """The group's episodes. The first to reach a state teaches the draft there, and all teach reflection."""
+        decisions = [list(prompts.replay(episode)) for episode in episodes]
+        for history, step in (pair for own in decisions for pair in own if pair[0].listed):
+            options, action = self._options[_state(history)], step.action.text
+            if action in options or action == step.draft.text:
+                chance = options[action].chance if action in options else math.exp(sum(step.draft.log_probs))
+                options[action] = Option(chance, step.observation.text, Ending.read(step.ending.text))
+        worths, rng, taught = self._worths(), random.Random(seed), set[_State]()
+        exploration = _EXPLORATION * statistics.fmean(not episode.success for episode in episodes)
+
+        def label(history: History, step: Step) -> Step:
+            if not history.listed or not any((worth := worths.get(state := _state(history), {})).values()):
+                return step
+            shares = _favoured(self._options[state], worth, exploration)
+            if state not in taught:
+                taught.add(state)
+                step = step.with_extra(FAVOURED, _drawn(shares, rng))
+            if step.expert or step.draft.text not in worth:
+                return step
+            if worth[step.draft.text] >= max(worth.values()) * _UNKNOWN:
+                return labelled(step, False, prompts.listed(step.draft.text))
+            better = (action for action in worth if worth[action] >= max(worth.values()) * _UNKNOWN)
+            return labelled(step, True, prompts.listed(max(better, key=shares.__getitem__)))
+
+        return [
+            dataclasses.replace(episode, steps=tuple(label(*pair) for pair in own))
+            for episode, own in zip(episodes, decisions, strict=True)
+        ]
+
+    def _worths(self) -> dict[_State, dict[str, float]]:
+        """From the latest states back. An action after which the game goes on is worth the best that follows it."""
+        most = max((it.ending.reward for options in self._options.values() for it in options.values()), default=0)
+        worths: dict[_State, dict[str, float]] = {}
+
+        def worth(state: _State, action: str, option: Option) -> float:
+            (opening, past), ending = state, option.ending
+            earned = ending.reward / most if ending.reward > 0 else float(ending.success)
+            if ending.done or len(past) + 1 >= self._max_steps:
+                return earned
+            best = max(worths.get((opening, (*past, (action, option.reply))), {}).values(), default=_UNKNOWN)
+            later = min(best, _UNKNOWN + _DISCOUNT * (best - _UNKNOWN))
+            if earned:
+                return max(later, _UNKNOWN + earned * (1 - _UNKNOWN))
+            return later * (_WASTED if self._language.refuses(option.reply) or (action, option.reply) in past else 1)
+
+        for state in sorted(self._options, key=lambda state: -len(state[1])):
+            worths[state] = {action: worth(state, action, option) for action, option in self._options[state].items()}
+        return worths
+
+
+def _state(history: History) -> _State:
+    return history.task, history.past
+
+
+def _favoured(options: Mapping[str, Option], worth: Mapping[str, float], exploration: float) -> dict[str, float]:
+    """The policy's own choice, weighted by each action's worth. Learning it raises log E[worth].
+
+    To learn the best action alone would teach guessing: where the facts are hidden, some guess always wins at once.
+    """
+    even = max(exploration, 1e-6) / len(options)
+    weights = {action: (option.chance + even) * worth[action] for action, option in options.items()}
+    return {action: weight / sum(weights.values()) for action, weight in weights.items()}
+
+
+def _drawn(shares: Mapping[str, float], rng: random.Random) -> list[tuple[str, float]]:
+    """The same shares on average, in multiples of 1 / `_DRAWS`, by systematic sampling."""
+    reached, drawn = rng.random(), []
+    for action, share in shares.items():
+        if count := math.floor(reached + share * _DRAWS) - math.floor(reached):
+            drawn.append((action, count / _DRAWS))
+        reached += share * _DRAWS
+    return drawn

@@ -1,0 +1,73 @@
+"""Says after each step whether the run is learning, and stops one that has long had nothing to learn from."""
+
+import math
+import statistics
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from comap_jax.errors import UserError
+from comap_jax.experiment.plan import RunStep
+from comap_jax.objectives.policy import PolicyGradient
+from comap_jax.run.resources import OpenRun
+
+#: What a step's episodes may hold for the policy to learn from.
+_LESSONS = ("groups_with_advantage", "better_actions", "imagined_episodes", "expert_queries")
+
+
+class Cadence:
+    """A job that is due every so many seconds."""
+
+    def __init__(self, seconds: float, at_once: bool = False) -> None:
+        self._seconds, self._last = seconds, -math.inf if at_once else time.monotonic()
+
+    def is_due(self) -> bool:
+        if due := time.monotonic() - self._last >= self._seconds:
+            self._last = time.monotonic()
+        return due
+
+
+def record(run: OpenRun, step: RunStep, seconds: float) -> None:
+    shards, updates = (run.log.of_step(event, step.number) for event in ("collect", "train"))
+    idle = step.objective.has(PolicyGradient) and not any(it.get(name) for it in shards for name in _LESSONS)
+    groups = sum(shard.get("groups", 0) for shard in shards)
+    figures = {
+        "reward": _mean(shards, "score", "episodes"),
+        "success_rate": _mean(shards, "success_rate", "episodes"),
+        "advantage_share": sum(it.get("groups_with_advantage", 0) for it in shards) / groups if groups else None,
+        "invalid_rate": _mean(shards, "invalid_rate", "decisions"),
+        "entropy": None if step.imitates else _mean(shards, "draft_entropy", "decisions"),
+        "kl": _mean(updates, "kl/policy_gradient", "targets/policy_gradient"),
+        "world_model_loss": _mean(updates, "loss/next_state", "targets/next_state"),
+        "idle_steps": _before(run, step).get("idle_steps", 0) + 1 if idle else 0,
+        "step_seconds": seconds,
+    }
+    run.log.record("step", step.split, step.number, 0, figures)
+    run.console.step(step.number, len(run.plan), figures)
+
+
+def has_learnt_all(run: OpenRun, step: RunStep) -> bool:
+    """A run that wins every episode ends with its round. One that is stuck short of that is refused."""
+    last, patience = _before(run, step), run.experiment.run.patience
+    if patience is None or (idle := last.get("idle_steps", 0)) < patience:
+        return False
+    nothing = f"For {idle} steps, each task's episodes have all earned the same, so there was nothing to learn from"
+    if last["success_rate"] < 0.5:
+        run.log.flush()
+        raise UserError(
+            f"{nothing}: the reward is {last['reward']:.3g}, and {last['invalid_rate']:.0%} of actions are invalid. "
+            "List the game's actions, give it a partial reward or easier tasks, or raise Rounds.group_size. "
+            "To go on as it is, set Run.patience = None."
+        )
+    if step.index == 0:
+        run.console.say(f"{nothing}: the agent wins them. The run ends here, unless Run.patience is None.")
+    return step.index == 0
+
+
+def _before(run: OpenRun, step: RunStep) -> Mapping[str, Any]:
+    return next(iter(run.log.of_step("step", step.number - 1)), {})
+
+
+def _mean(records: Sequence[Mapping[str, Any]], name: str, weight: str) -> float | None:
+    pairs = [(it[name], it[weight]) for it in records if it.get(name) is not None and it.get(weight)]
+    return statistics.fmean(*zip(*pairs, strict=True)) if pairs else None
