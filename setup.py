@@ -66,7 +66,7 @@ setup(
     extras_require={
         **ENVIRONMENTS,
         "environments": [package for packages in ENVIRONMENTS.values() for package in packages],
-        "benchmarks": [*ALFWORLD, "peft", TORCH],
+        "benchmarks": [*ALFWORLD, "peft", TORCH, "trl"],
         "notebooks": ["matplotlib"],
         "serve": ["fastapi", "uvicorn"],
         "wandb": ["wandb"],

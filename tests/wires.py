@@ -57,3 +57,7 @@ class Misled(Wires):
 
     def expert(self):
         return random.Random(f"{self.task}/{self.left}/guess").choice(CUTS)
+
+
+class Unaided(Misled):
+    expert = envs.Environment.expert

@@ -245,10 +245,13 @@ def token_logits(
 
 
 def merged(layers: Variables, adapters: Variables, lora: Lora) -> Variables:
-    """Stacked layers with their adapters added in. In less than float32, much of an adapter rounds away."""
-    scale = lora.alpha / lora.rank
+    """Layers, stacked or not, with their adapters added in. In less than float32, much of an adapter rounds away."""
+
+    def added(kernel: Array, a: Array, b: Array) -> Array:
+        return kernel + (b.mT * (lora.alpha / lora.rank)) @ a.mT
+
     return layers | {
-        name: layers[name] | {"kernel": layers[name]["kernel"] + (adapter["a"] @ adapter["b"]).mT * scale}
+        name: layers[name] | {"kernel": jax.tree.map(added, layers[name]["kernel"], adapter["a"], adapter["b"])}
         for name, adapter in adapters.items()
     }
 

@@ -74,8 +74,11 @@ class RefinedDraft(Term):
 
     def examples(self, decision: Decision) -> Iterator[Example]:
         history, step = decision.history, decision.step
-        for action, share in step.extra(FAVOURED, ()) if decision.trusted else ():
-            yield Example(history.drafting(), history.prompts.listed(action).ids, weight=share)
+        favoured = sorted(step.extra(FAVOURED, ()) if decision.trusted else (), key=lambda pair: -pair[1])
+        for rank, (action, share) in enumerate(favoured):
+            # The first is learnt whole, so that the policy can write it unaided. The rest end at their last choice.
+            ids = history.prompts.listed(action).ids
+            yield Example(history.drafting(), ids[: len(_choices(history, ids))] if rank else ids, weight=share)
         if step.target and decision.trusted and not history.listed:
             yield _in_place_of_the_draft(decision, step.target)
 

@@ -291,5 +291,5 @@ def backbone_of(
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def _laid_out(layers: Variables, adapters: Variables, lora: Lora | None, scan: bool) -> Variables:
-    layers = qwen3.merged(layers, adapters, lora) if lora else layers
-    return layers if scan else qwen3.unstacked(layers)
+    layers, adapters = (own if scan else qwen3.unstacked(own) for own in (layers, adapters))
+    return qwen3.merged(layers, adapters, lora) if lora else layers

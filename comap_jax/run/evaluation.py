@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from comap_jax import compilation
+from comap_jax.agents.react import React
 from comap_jax.data.episode import Episode
 from comap_jax.evaluation.collected import warnings_of
 from comap_jax.evaluation.evaluator import Evaluator
@@ -38,7 +39,10 @@ def evaluate(run: OpenRun, number: int, state: TrainState) -> None:
         return run.context.tasks(split)[: settings.test_tasks][:most]
 
     dev_tasks, test_tasks = run.context.tasks(DEV)[:most], tasks_of(split)
-    evaluator = Evaluator(name, experiment, run.actor(number), run.hosts, run.console)
+    actor = run.actor(number)
+    if experiment.gates and not (steps or workdir.manifest()["parent"]):  # Its refinement head has learnt nothing.
+        actor = dataclasses.replace(actor, agent=React(), predict_actions=False)
+    evaluator = Evaluator(name, experiment, actor, run.hosts, run.console)
 
     scheduler = run.context.scheduler(backbone, backbone.on_this_host(state.weights))
     played = evaluator.play(scheduler, dev_tasks + test_tasks)

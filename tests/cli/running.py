@@ -71,7 +71,7 @@ def untimed(workdir):
     ]
 
 
-def weights(workdir, stage):
+def weights(workdir, stage, items=("policy", "world_model")):
     """Read with Orbax alone."""
 
     def read(path):
@@ -79,5 +79,5 @@ def weights(workdir, stage):
         layout = checkpointer.metadata(path).item_metadata.tree
         return checkpointer.restore(path, restore_args=jax.tree.map(lambda _: ocp.RestoreArgs(np.ndarray), layout))
 
-    roles = (workdir / "checkpoints" / stage / role for role in ("policy", "world_model"))
+    roles = (workdir / "checkpoints" / stage / role for role in items)
     return {path.name: read(path) for path in roles if path.exists()}

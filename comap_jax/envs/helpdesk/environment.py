@@ -14,13 +14,8 @@ from comap_jax.errors import UserError
 _SIZES = {"train": 4096, "valid": 200, "test": 200}
 _LOOK = Call("lookup", {})
 _ROUTES = {team: Call("route", {"team": team}) for team in words.TEAMS}
-#: The tools that close a ticket, each with the reason for it.
-_REASONS = {
-    "replace": "it is damaged",
-    "track": "it is late",
-    "refund": "it is unwanted and returnable",
-    "decline": "it is unwanted but a final sale",
-}
+#: The tool that closes each kind of ticket.
+_REMEDIES = {"damaged": Call("replace", {}), "late": Call("track", {}), "unwanted": Call("refund", {})}
 _ERROR = "Error:"
 
 
@@ -33,15 +28,14 @@ class HelpdeskLanguage(CallLanguage):
         return text.startswith(_ERROR)
 
     def task_type(self, task: str) -> str:
-        return _Ticket.of(task).remedy
+        return _Ticket.of(task).problem
 
 
 class _Ticket(NamedTuple):
     complaint: str
     item: str
-    returnable: bool
     team: str
-    remedy: str
+    problem: str
     routed: bool = False
     closed: bool = False
 
@@ -50,17 +44,16 @@ class _Ticket(NamedTuple):
         if not (match := re.fullmatch(r"(\w+)/(0|[1-9][0-9]*)", task)) or int(match[2]) >= _SIZES.get(match[1], 0):
             raise UserError(f"helpdesk has no task {task!r}. Its ids are like 'train/0' and 'test/0'.")
         rng, split = random.Random(task), match[1]
-        team, problem, returnable = rng.choice(words.TEAMS), rng.choice(words.PROBLEMS), rng.random() < 0.5
-        remedy = {"damaged": "replace", "late": "track", "unwanted": "refund" if returnable else "decline"}[problem]
+        team, problem = rng.choice(words.TEAMS), rng.choice(words.PROBLEMS)
         complaint, item = rng.choice(words.complaints(problem, split)), rng.choice(words.items(team, split))
-        return cls(complaint, item, returnable, team, remedy)
+        return cls(complaint, item, team, problem)
 
     @property
     def calls(self) -> list[Call]:
         """Those that it accepts now."""
         if self.closed:
             return []
-        return [_LOOK, *((Call(name, {}) for name in _REASONS) if self.routed else _ROUTES.values())]
+        return [_LOOK, *(_REMEDIES if self.routed else _ROUTES).values()]
 
 
 class Helpdesk(Immutable[_Ticket]):
@@ -75,22 +68,22 @@ class Helpdesk(Immutable[_Ticket]):
     def reset(self, task: str) -> Observation:
         self._moment = None  # A reset that fails must not leave the previous game running.
         self._moment = _Ticket.of(task)
-        return self._says(f"Customer: {self._now.complaint}")
+        return self._says(self._now.complaint)
 
     def step(self, action: str) -> Observation:
         ticket, call = self._now, Call.read(action)
         if call is None or call not in ticket.calls:
             return self._says(f"{_ERROR} the tools now are {', '.join(map(str, ticket.calls)) or 'none'}.")
         if call == _LOOK:
-            return self._says(json.dumps({"item": ticket.item, "sale": "returnable" if ticket.returnable else "final"}))
+            return self._says(json.dumps({"item": ticket.item}))
         if call == _ROUTES[ticket.team]:
             self._moment = ticket._replace(routed=True)
-            return self._says("Routed. Now resolve it.")
+            return self._says("Routed.")
         self._moment = ticket._replace(closed=True)
         if not ticket.routed:
             return self._says(f"Wrong team: it needed {ticket.team}.")
-        if call.name != ticket.remedy:
-            return self._says(f"Wrong: {_REASONS[ticket.remedy]}, so it needed {ticket.remedy}.")
+        if call != (remedy := _REMEDIES[ticket.problem]):
+            return self._says(f"Wrong: it is {ticket.problem}, so {remedy.name} it.")
         return self._says("Resolved.", won=True)
 
     def _says(self, text: str, won: bool = False) -> Observation:

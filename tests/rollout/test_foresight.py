@@ -1,0 +1,163 @@
+"""Sampling among a game's listed actions, training on the same distribution, and what foresight teaches."""
+
+import collections
+import dataclasses
+import functools
+import json
+
+import jax
+import numpy as np
+import pytest
+import scipy.special
+
+from comap_jax import envs
+from comap_jax.agents.policy import Decoding
+from comap_jax.agents.react import React
+from comap_jax.data.packing import Packing, pack
+from comap_jax.data.prompts import Prompts, flatten
+from comap_jax.errors import UserError
+from comap_jax.objectives.objective import Objective
+from comap_jax.objectives.policy import FAVOURED, PolicyGradient
+from comap_jax.objectives.term import Decision
+from comap_jax.rollout.episodes import Actor
+from comap_jax.rollout.foresight import Outlooks
+from comap_jax.rollout.labeler import Labeling
+from comap_jax.training.step import TrainState, gradients_of
+from tests.bench import PROMPTING
+from tests.wires import Wires
+
+ACTIONS = ("go sink", "go shelf", "go", "look", "take mug now")
+
+
+class Listing(envs.Environment):
+    def tasks(self, split):
+        return ["task"]
+
+    def reset(self, task):
+        return envs.Observation("You see sink.", ACTIONS)
+
+    def step(self, action):
+        return envs.Observation("At sink.", ACTIONS[:3])
+
+
+class Hidden(envs.Environment):
+    """One of three doors wins. Looking says which, and "wait" is refused."""
+
+    actions = ("look", "wait", "open 0", "open 1", "open 2")
+
+    def tasks(self, split):
+        return list("012")
+
+    def reset(self, task):
+        self.door = task
+        return envs.Observation("Doors.", self.actions)
+
+    def step(self, action):
+        if action.startswith("open"):
+            won = action.endswith(self.door)
+            return envs.Observation("Over.", reward=float(won), done=True, success=won)
+        return envs.Observation(self.door if action == "look" else "Nothing happens.", self.actions)
+
+    def snapshot(self):
+        return None
+
+    def restore(self, saved):
+        pass
+
+
+@pytest.fixture(scope="module")
+def prompts(bench):
+    return Prompts(dataclasses.replace(PROMPTING, draft_tokens=12, listed_actions=True), bench.tokenizer, "")
+
+
+def played(bench, prompts, game, tasks, temperature=1.0, **changes):
+    actor = Actor(React(), prompts, envs.Language(), Decoding(temperature), 2, predict_actions=False)
+    actor = dataclasses.replace(actor, **changes)
+    return bench.run([functools.partial(actor.play, task=it, seed=f"{n}{it}") for n, it in enumerate(tasks)], game)
+
+
+def chances(bench, history, temperature):
+    """Each listed action's, from whole forward passes with the logits masked in NumPy."""
+    spelt, prompt, found = (
+        {it: history.prompts.action(it).ids for it in history.listed},
+        flatten(history.drafting()),
+        {},
+    )
+    for action, ids in spelt.items():
+        logits = bench.model.apply(bench.weights["policy"], np.array([prompt + ids]), method="logits")[0]
+        found[action] = 1.0
+        for at, token in enumerate(ids):
+            allowed = sorted({other[at] for other in spelt.values() if other[:at] == ids[:at]})
+            scaled = np.asarray(logits[len(prompt) - 1 + at])[allowed] / temperature
+            found[action] *= scipy.special.softmax(scaled)[allowed.index(token)]
+    return found
+
+
+def test_drafts_follow_the_models_distribution_held_to_the_list(bench, prompts):
+    episodes = played(bench, prompts, Listing, ["task"] * 600, 2.0, max_steps=1)
+    ((history, _),) = prompts.replay(episodes[0])
+    expected, drafts = chances(bench, history, 2.0), [episode.steps[0].draft for episode in episodes]
+    assert sum(expected.values()) == pytest.approx(1) and json.loads(episodes[0].steps[0].listed) == list(ACTIONS)
+    for draft in drafts:
+        assert np.exp(sum(draft.log_probs)) == pytest.approx(expected[draft.text], rel=1e-3)
+    counts = collections.Counter(draft.text for draft in drafts)
+    assert {action: counts[action] / 600 for action in ACTIONS} == pytest.approx(expected, abs=0.06)
+
+
+@pytest.mark.parametrize("sequence_ratio", [False, True])
+def test_the_trainer_scores_the_distribution_that_was_sampled(bench, prompts, sequence_ratio):
+    objective, episodes = (
+        Objective((PolicyGradient(sequence_ratio=sequence_ratio),)),
+        played(bench, prompts, Listing, "abcdef", 2.0),
+    )
+    free = played(bench, bench.prompts, Listing, "g", 2.0)
+    examples = [
+        [objective.examples(Decision(*pair, 2.0, advantage=1.0)) for pair in own.replay(episode)]
+        for own, some in ((prompts, episodes), (bench.prompts, free))
+        for episode in some
+    ]
+    (batch,) = pack(examples, objective.layout, Packing(192, 1000))
+    state = TrainState(bench.weights, {}, {})
+    _, metrics = jax.jit(functools.partial(gradients_of, bench.model, objective))(state, {}, batch, jax.random.key(0))
+    assert metrics["ratio/policy_gradient"] == pytest.approx(1, abs=1e-4)
+    assert metrics["kl/policy_gradient"] == pytest.approx(0, abs=1e-6)
+
+
+def test_a_listed_action_that_would_be_cut_is_refused(bench):
+    short = Prompts(dataclasses.replace(PROMPTING, listed_actions=True), bench.tokenizer, "")
+    with pytest.raises(UserError, match=r"lists the action.*Prompting\.draft_tokens"):
+        played(bench, short, Listing, ["task"])
+
+
+def labelled(bench, prompts, game, task, size=4, **labeling):
+    outlooks = Outlooks(envs.Language(), 2)
+    evidence = bench.evidence(settings=Labeling(**labeling), outlooks=outlooks)
+    return outlooks.labelled(played(bench, prompts, game, [task] * size, evidence=evidence), prompts, task)
+
+
+def test_foresight_teaches_the_action_that_survives_and_a_group_probes_a_state_once(bench, prompts):
+    calls = collections.Counter()
+    episodes = labelled(bench, prompts, functools.partial(Wires, calls=calls), "red blue")
+    firsts = [episode.steps[0] for episode in episodes]
+    assert [step.extra(FAVOURED) for step in firsts] == [[["cut red", 1.0]], None, None, None]
+    assert {step.target.text for step in firsts} == {"cut red"}
+    assert [step.revise_label for step in firsts] == [step.draft.text != "cut red" for step in firsts]
+    states, steps = max(len(it.steps) for it in episodes), sum(len(it.steps) for it in episodes)
+    assert calls["step"] == sum(episode.real_steps for episode in episodes) == steps + 2 * states
+
+
+def test_with_no_probes_the_world_model_is_asked_and_the_game_is_not(bench, prompts):
+    calls = collections.Counter()
+    episodes = labelled(bench, prompts, functools.partial(Wires, calls=calls), "red blue", 1, probes=0)
+    assert calls["step"] == len(episodes[0].steps) and episodes[0].steps[0].extra(FAVOURED)
+
+
+def test_where_the_facts_are_hidden_it_teaches_looking_and_not_the_lucky_guess(bench, prompts, monkeypatch):
+    async def evenly(self, history, action):
+        return 1 / 5
+
+    monkeypatch.setattr("comap_jax.agents.policy.Policy.chance", evenly)
+    taught = collections.Counter()
+    for door in "012":
+        taught.update(dict(labelled(bench, prompts, Hidden, door, 1)[0].steps[0].extra(FAVOURED)))
+    assert taught["look"] > max(taught[f"open {door}"] for door in "012") > taught["wait"]

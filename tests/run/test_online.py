@@ -1,0 +1,102 @@
+"""The recipe for pretrained models, with LoRA over a small frozen backbone, on a game with no demonstrations."""
+
+import json
+import signal
+
+import pytest
+
+import comap_jax
+from tests.bench import assert_trees_close
+from tests.cli.running import MAIN, comap, finish, start, untimed, wait_until, weights
+from tests.manual import ROOT
+from tests.run.test_learning import FLIPPED, assert_it_learns
+
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("online")]
+
+SETTINGS = """
+include "helpdesk_smollm2"
+Env.name = "tests.wires:Unaided"
+Env.cuts = 1
+Rounds.count = 2
+Rounds.steps = 10
+Rounds.tasks = 6
+Rounds.reflect_every = 8
+Rounds.learning_rate = 3e-3
+Prompting.context_length = 256
+Prompting.draft_tokens = 8
+Prompting.refined_tokens = 8
+Prompting.prediction_tokens = 8
+Packing.row_length = 256
+Packing.batch_decisions = 24
+Evaluation.test_tasks = 30
+"""
+ALONE = "Experiment.agent = @React()\nRounds.terms = [@PolicyGradient()]\n"
+OPTIONS = {"environment": {"PYTHONPATH": str(ROOT)}}
+
+
+def job(folder, model, settings=""):
+    (folder / "game.gin").write_text(f"{SETTINGS}Model.pretrained = '{model}'\n{settings}")
+    return "train", "--config", folder / "game.gin", "--workdir", folder / "run"
+
+
+def trained(folder, model, settings="", script=MAIN):
+    comap(*job(folder, model, settings), script=script, **OPTIONS)
+    return comap_jax.summary(folder / "run")
+
+
+@pytest.fixture(scope="module")
+def whole(tmp_path_factory, small_model):
+    folder = tmp_path_factory.mktemp("online")
+    return folder / "run", finish(start(*job(folder, small_model), **OPTIONS))[1]
+
+
+def test_the_recipe_learns_with_no_expert_and_shows_each_step(whole):
+    run, said = whole
+    assert_it_learns(rounds := comap_jax.summary(run))
+    assert [scores["step"] for scores in rounds] == [0, 10, 20] and rounds[-1]["success_rate"] > 0.9
+    steps = [line for line in untimed(run) if line["event"] == "step"]
+    assert [line["step"] for line in steps] == list(range(1, 21))
+    assert steps[-1]["reward"] > steps[0]["reward"] and steps[-1]["world_model_loss"] < steps[0]["world_model_loss"]
+    assert all(word in said for word in ("step 20/20: reward", "advantage", "invalid 0%", "entropy", "KL", "model's"))
+    assert "Reward in training" in (run / "report.html").read_text()
+    assert set(weights(run, "round_2")["policy"]) == {"lora", "head"}
+
+
+def test_episodes_are_stamped_and_one_optimiser_and_schedule_span_the_rounds(whole):
+    run, _ = whole
+    stamps = [it.weights_step for split in ("round_1", "round_2") for it in comap_jax.episodes(run, split)]
+    assert stamps == [step for step in range(20) for _ in range(24)]
+    updates = [line for line in untimed(run) if line["event"] == "train"]
+    rates = [line["learning_rate"] for line in updates[1:]]
+    assert rates == sorted(rates, reverse=True)
+    adam = weights(run, "round_2", items=("optimizer",))["optimizer"]["policy"][1][0]
+    assert adam["count"] >= 20
+
+
+def test_a_run_that_is_killed_within_a_round_ends_bit_for_bit_the_same(whole, small_model, tmp_path):
+    arguments, run = (*job(tmp_path, small_model), "--set", "Run.checkpoint_seconds = 1"), tmp_path / "run"
+    for shard, how in (("round_1.tfrecord-00006", signal.SIGKILL), ("round_2.tfrecord-00003", signal.SIGTERM)):
+        process = start(*arguments, **OPTIONS)
+        wait_until(lambda: list(run.glob(f"trajectories/*-{shard}*")), process)  # noqa: B023
+        process.send_signal(how)
+        finish(process, -how if how == signal.SIGKILL else 143)
+    assert list(run.glob("checkpoints/step_*"))
+    comap(*arguments, **OPTIONS)
+    assert_trees_close(weights(run, "round_2"), weights(whole[0], "round_2"), 0)
+    for shard in (whole[0] / "trajectories").iterdir():
+        assert (run / "trajectories" / shard.name).read_bytes() == shard.read_bytes()
+    assert json.loads((run / "summary.json").read_text()) == json.loads((whole[0] / "summary.json").read_text())
+
+
+def test_the_policy_gradient_alone_learns_and_fails_with_the_advantages_sign_flipped(tmp_path_factory, small_model):
+    assert_it_learns(trained(folder := tmp_path_factory.mktemp("alone"), small_model, ALONE))
+    first = next(line for line in untimed(folder / "run") if line["event"] == "train")
+    assert first["ratio/policy_gradient"] == pytest.approx(1, abs=1e-4)
+    with pytest.raises(AssertionError, match="Success went from"):
+        assert_it_learns(trained(tmp_path_factory.mktemp("flipped"), small_model, ALONE, FLIPPED))
+
+
+def test_a_run_with_nothing_to_learn_from_stops_and_says_why(tmp_path, small_model):
+    arguments = job(tmp_path, small_model, f"{ALONE}Env.cuts = 9\nRun.patience = 3\n")
+    _, said = finish(start(*arguments, **OPTIONS), status=2)
+    assert "For 3 steps" in said and "nothing to learn from" in said and "step 4/" not in said
