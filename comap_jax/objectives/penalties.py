@@ -14,7 +14,7 @@ from comap_jax.models.roles import WORLD_MODEL
 from comap_jax.objectives.term import Term
 from comap_jax.objectives.world import NextState
 
-#: A term's gradient on each batch of the stage before, at the weights that this stage starts from.
+#: A term's gradient on each batch of the step before, at the weights that this round starts from.
 PastGradients = Callable[[Term], Iterator[Variables]]
 _BATCHES = 8
 
@@ -29,7 +29,7 @@ class Penalty(Protocol):
     def weight(self) -> float: ...
 
     def start(self, weights: Variables, past: PastGradients) -> dict[str, Variables]:
-        """Its companions for a stage."""
+        """Its companions for a round."""
 
     def loss(self, weights: Variables, companions: Mapping[str, Variables]) -> Float[Array, ""]: ...
 

@@ -22,7 +22,7 @@ _UNKNOWN = 0.5
 #: What each step between an action and a reward keeps of the worth above that.
 _DISCOUNT = 0.8
 #: The share of its worth that an action keeps if it is refused, or repeats an earlier action and reply.
-_WASTED = 0.2
+_WASTED = 0.1
 #: In a group that never wins, this much of an even choice is added to the policy's own, so that it explores.
 _EXPLORATION = 0.3
 #: The favoured actions are this many draws, which bounds the tokens that a state costs to learn.

@@ -31,7 +31,7 @@ _READ_BY_REFLECTION = r"Decoding|Labeling|Warmup\.(reflection_|replay)"
 class CachedWarmup:
     workdir: Workdir
     #: The splits whose episodes and weights to take.
-    stages: tuple[str, ...]
+    splits: tuple[str, ...]
     #: The warm-up's evaluation too.
     evaluated: bool
 
@@ -42,7 +42,7 @@ def best_cached(experiment: Experiment, revisions: Mapping[str, Any], others: It
     # One host looks, since a run that is still going could look different to each.
     seen = Hosts().lead(lambda: [_offer(experiment, revisions, run) if run.started else ((), False) for run in runs])
     offers = (CachedWarmup(run, *offer) for run, offer in zip(runs, seen, strict=True))
-    return max((o for o in offers if o.stages), key=lambda offer: (len(offer.stages), offer.evaluated), default=None)
+    return max((o for o in offers if o.splits), key=lambda offer: (len(offer.splits), offer.evaluated), default=None)
 
 
 def settings_of_imitation(experiment: Experiment) -> dict[str, str]:
@@ -58,24 +58,24 @@ def _offer(experiment: Experiment, revisions: Mapping[str, Any], other: Workdir)
     differences = {name for name in ours.keys() | theirs.keys() if ours.get(name) != theirs.get(name)}
     if experiment.warmup.share_weights:
         differences.discard("Model.share_weights")
-    stages: list[str] = []
+    splits: list[str] = []
 
     def alike(*but_for: str) -> bool:
         return all(re.match("|".join((_READ_BY_ROUNDS, *but_for)), name) for name in differences)
 
     if not manifest["parent"] and revisions.items() <= manifest["revisions"][0].items():
         if alike(_READ_BY_EVALUATION, _READ_BY_REFLECTION) and other.checkpoints.has(IMITATION):
-            stages.append(IMITATION)
-        if stages and alike(_READ_BY_EVALUATION) and other.checkpoints.has(round_name(0)):
-            stages.append(round_name(0))
-    return tuple(stages), alike() and bool(other.rounds())
+            splits.append(IMITATION)
+        if splits and alike(_READ_BY_EVALUATION) and other.checkpoints.has(round_name(0)):
+            splits.append(round_name(0))
+    return tuple(splits), alike() and bool(other.rounds())
 
 
 def take_over(run: OpenRun, cached: CachedWarmup) -> None:
     """A step's checkpoint comes last, as it does in training, so an interruption loses nothing."""
     source, theirs = cached.workdir, MetricsLog(cached.workdir.path, writes=False)
     run.hosts.lead(lambda: run.workdir.add_revisions(source.manifest()["revisions"]))
-    for name in cached.stages:
+    for name in cached.splits:
         if not run.workdir.checkpoints.has(name):
             _copy_episodes(run, source, [name])
             run.log.adopt(record for record in theirs.records(stage=name) if record["event"] != "evaluate")

@@ -10,6 +10,7 @@ SHORT = [
     "Warmup.reflection_episodes = 2",
     "Warmup.replay = 1",
     "Run.log_steps = 1",
+    "Rounds.steps = 1",
     "Rounds.tasks = 1",
     "Rounds.group_size = 2",
     "Rounds.replay = 1",
@@ -22,7 +23,11 @@ SHORT = [
 ]
 SMALL_LORA = [
     *SHORT,
-    "Warmup.learning_rate = 3e-2",
+    "Rounds.count = 1",
+    "Rounds.steps = 3",
+    "Rounds.tasks = 4",
+    "Rounds.reflect_every = 1",
+    "Rounds.learning_rate = 3e-2",
     "Prompting.prediction_tokens = 8",
     "Prompting.context_length = 384",
     "Packing.row_length = 384",

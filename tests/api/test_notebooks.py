@@ -25,9 +25,9 @@ def test_the_quickstart(copy):
 
 
 @pytest.mark.slow
-def test_lora_on_alfworld(lora_run):
+def test_lora(lora_run):
     printed = (lora_run / "printed").read_text()
-    assert "Your task is to" in printed and "\npredicted: " in printed and printed.endswith("\n1\n")
+    assert "support desk" in printed and "\npredicted: " in printed and printed.endswith("\n1\n")
 
 
 @pytest.mark.slow
@@ -111,8 +111,7 @@ def colab(tmp_path_factory):
 @pytest.mark.parametrize("name", NAMES)
 def test_on_colabs_packages_it_installs_itself_and_runs_in_one_kernel(colab, name, request):
     parameters = {"CONFIG": "smoke", "BINDINGS": SHORT, "VARIANTS": ["react"]}
-    if name == "alfworld_lora":
-        data_folder("ALFWORLD_DATA")
+    if name == "lora":
         parameters = {"MODEL": str(request.getfixturevalue("small_model")), "BINDINGS": SMALL_LORA}
     ours = ("PYTHONPATH", "JAX_NUM_CPU_DEVICES", "MPLBACKEND")
     environment = {key: value for key, value in os.environ.items() if key not in ours}

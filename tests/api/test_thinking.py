@@ -78,7 +78,7 @@ def test_a_lora_run_learns_to_think_and_its_ratios_start_at_one(tmp_path):
 
     lines = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
     first = next(line for line in lines if "ratio/policy_gradient" in line)
-    assert first["step"] == 1
+    assert first["part"] == 1
     assert (first["ratio/policy_gradient"], first["kl/policy_gradient"]) == pytest.approx((1, 0), abs=1e-5)
     thinking = trained.load(run).prompts.thinking
     drafts = [step.draft for episode in comap_jax.episodes(run, "round_1") for step in episode.steps]

@@ -21,6 +21,7 @@ pytestmark = pytest.mark.slow
 ELSEWHERE = [command(it) for it in ("plan", "ablate --variants methods", "train --config methods/worldevolver")]
 SMALL = [
     *SHORT,
+    "Model.pretrained = None",
     "Model.preset = 'micro'",
     "Optimizer.name = 'adamw'",
     "Packing.row_multiple = 1",
@@ -63,7 +64,8 @@ def folder(run, tmp_path, monkeypatch):
     manifest["experiment"]["Run.seed"] = "1"
     (tmp_path / "runs/b/run.json").write_text(json.dumps(manifest))
     (tmp_path / "mine.gin").write_text("Rounds.learning_rate = 1e-4\n")
-    shutil.copy(ROOT / "examples" / "lake.py", tmp_path)
+    for game in ("lake.py", "shelter.py"):
+        shutil.copy(ROOT / "examples" / game, tmp_path)
     monkeypatch.chdir(tmp_path)
     return tmp_path
 

@@ -36,14 +36,16 @@ def test_random_play_seldom_wins(env):
 
 def test_what_the_player_can_read_wins_every_ticket_and_a_mistake_says_what_was_needed(env):
     for task in env.tasks("test"):
-        complaint, order = env.reset(task).text, json.loads(env.step("lookup()").text)
+        assert env.reset(task).text == "New ticket."
+        order = json.loads(env.step("lookup()").text)
         (team,) = (it for it in words.TEAMS if order["item"] in words.items(it, "test"))
-        (problem,) = (it for it in words.PROBLEMS if complaint in words.complaints(it, "test"))
-        remedy, saved = {"damaged": "replace", "late": "track", "unwanted": "refund"}[problem], env.snapshot()
+        saved = env.snapshot()
 
         lost = env.step(f'route({{"team": "{min(set(words.TEAMS) - {team})}"}})')
         assert lost.done and not lost.success and team in lost.text
         env.restore(saved)
-        assert env.language.refuses(env.step(f"{remedy}()").text)
-        assert not env.step(f'route( {{"team":"{team}"}} )').done
+        assert env.language.refuses(env.step("refund()").text)
+        complaint = env.step(f'route( {{"team":"{team}"}} )').text.partition("Customer: ")[2]
+        (problem,) = (it for it in words.PROBLEMS if complaint in words.complaints(it, "test"))
+        remedy = {"damaged": "replace", "late": "track", "unwanted": "refund"}[problem]
         assert env.step(f"{remedy}({{}})").success

@@ -83,8 +83,10 @@ def test_an_overlay_alone_goes_on_top_of_the_quickstart():
 def test_naming_a_pretrained_model_selects_its_recipe_wherever_it_is_named(configs, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "mine.gin").write_text("include 'smoke'\nModel.pretrained = 'some/model'\n")
-    named = [] if configs == ["mine.gin"] else ["Model.pretrained = 'some/model'"]
-    experiment, recipe = configuration.load(configs, named)[0], configuration.load(["base/pretrained"], [])[0]
+    named = ["Model.pretrained = 'some/model'"]
+    experiment = configuration.load(configs, [] if configs == ["mine.gin"] else named)[0]
+    recipe = configuration.load(["base/pretrained"], named)[0]
+    assert recipe.prompting.policy_system and recipe.optimizer.name == "adamw" and recipe.rounds.steps > 1
     assert (experiment.model.lora, experiment.optimizer) == (Lora(16, 32, 0), recipe.optimizer)
     assert experiment.rounds.learning_rate == recipe.rounds.learning_rate
     assert dataclasses.replace(experiment.prompting, grids=False) == recipe.prompting

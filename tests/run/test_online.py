@@ -6,10 +6,14 @@ import signal
 import pytest
 
 import comap_jax
+from comap_jax import envs
+from comap_jax.experiment import configuration
+from comap_jax.models.vocabulary import train_tokenizer
 from tests.bench import assert_trees_close
 from tests.cli.running import MAIN, comap, finish, start, untimed, wait_until, weights
 from tests.manual import ROOT
 from tests.run.test_learning import FLIPPED, assert_it_learns
+from tests.wires import COLOURS, CUTS
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("online")]
 
@@ -18,10 +22,11 @@ include "helpdesk_smollm2"
 Env.name = "tests.wires:Unaided"
 Env.cuts = 1
 Rounds.count = 2
-Rounds.steps = 10
+Rounds.steps = 20
 Rounds.tasks = 6
+Rounds.group_size = 4
 Rounds.reflect_every = 8
-Rounds.learning_rate = 3e-3
+Rounds.learning_rate = 1e-3
 Prompting.context_length = 256
 Prompting.draft_tokens = 8
 Prompting.refined_tokens = 8
@@ -45,19 +50,39 @@ def trained(folder, model, settings="", script=MAIN):
 
 
 @pytest.fixture(scope="module")
-def whole(tmp_path_factory, small_model):
+def backbone(tmp_path_factory):
+    """Two random layers, with a token for each of the game's words."""
+    import torch
+    import transformers
+
+    texts = [*CUTS, *COLOURS, "All quiet.", "The alarm rings.", "won 1", "lost", envs.Language.instructions]
+    texts += configuration.load([], ["Model.pretrained = 'any'"])[0].prompting.phrases().values()
+    tokenizer, folder = train_tokenizer(texts * 4), tmp_path_factory.mktemp("backbone")
+    tokenizer.save(folder)
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1}
+    shape = transformers.Qwen3Config(vocab_size=tokenizer.size, num_hidden_layers=2, head_dim=32, **sizes)
+    transformers.set_seed(0)
+    model = transformers.Qwen3ForCausalLM(shape)
+    torch.nn.init.normal_(model.lm_head.weight, std=0.2)  # No adapter can sharpen it.
+    model.generation_config.eos_token_id = tokenizer.end_of_turn
+    model.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def whole(tmp_path_factory, backbone):
     folder = tmp_path_factory.mktemp("online")
-    return folder / "run", finish(start(*job(folder, small_model), **OPTIONS))[1]
+    return folder / "run", finish(start(*job(folder, backbone), **OPTIONS))[1]
 
 
 def test_the_recipe_learns_with_no_expert_and_shows_each_step(whole):
     run, said = whole
     assert_it_learns(rounds := comap_jax.summary(run))
-    assert [scores["step"] for scores in rounds] == [0, 10, 20] and rounds[-1]["success_rate"] > 0.9
+    assert [scores["step"] for scores in rounds] == [0, 20, 40] and rounds[-1]["success_rate"] > 0.9
     steps = [line for line in untimed(run) if line["event"] == "step"]
-    assert [line["step"] for line in steps] == list(range(1, 21))
+    assert [line["step"] for line in steps] == list(range(1, 41))
     assert steps[-1]["reward"] > steps[0]["reward"] and steps[-1]["world_model_loss"] < steps[0]["world_model_loss"]
-    assert all(word in said for word in ("step 20/20: reward", "advantage", "invalid 0%", "entropy", "KL", "model's"))
+    assert all(word in said for word in ("step 40/40: reward", "advantage", "invalid 0%", "entropy", "KL", "model's"))
     assert "Reward in training" in (run / "report.html").read_text()
     assert set(weights(run, "round_2")["policy"]) == {"lora", "head"}
 
@@ -65,16 +90,16 @@ def test_the_recipe_learns_with_no_expert_and_shows_each_step(whole):
 def test_episodes_are_stamped_and_one_optimiser_and_schedule_span_the_rounds(whole):
     run, _ = whole
     stamps = [it.weights_step for split in ("round_1", "round_2") for it in comap_jax.episodes(run, split)]
-    assert stamps == [step for step in range(20) for _ in range(24)]
+    assert stamps == [step for step in range(40) for _ in range(24)]
     updates = [line for line in untimed(run) if line["event"] == "train"]
-    rates = [line["learning_rate"] for line in updates[1:]]
+    rates = [line["learning_rate"] for line in updates[3:]]
     assert rates == sorted(rates, reverse=True)
     adam = weights(run, "round_2", items=("optimizer",))["optimizer"]["policy"][1][0]
-    assert adam["count"] >= 20
+    assert adam["count"] >= 40
 
 
-def test_a_run_that_is_killed_within_a_round_ends_bit_for_bit_the_same(whole, small_model, tmp_path):
-    arguments, run = (*job(tmp_path, small_model), "--set", "Run.checkpoint_seconds = 1"), tmp_path / "run"
+def test_a_run_that_is_killed_within_a_round_ends_bit_for_bit_the_same(whole, backbone, tmp_path):
+    arguments, run = (*job(tmp_path, backbone), "--set", "Run.checkpoint_seconds = 1"), tmp_path / "run"
     for shard, how in (("round_1.tfrecord-00006", signal.SIGKILL), ("round_2.tfrecord-00003", signal.SIGTERM)):
         process = start(*arguments, **OPTIONS)
         wait_until(lambda: list(run.glob(f"trajectories/*-{shard}*")), process)  # noqa: B023
@@ -88,15 +113,15 @@ def test_a_run_that_is_killed_within_a_round_ends_bit_for_bit_the_same(whole, sm
     assert json.loads((run / "summary.json").read_text()) == json.loads((whole[0] / "summary.json").read_text())
 
 
-def test_the_policy_gradient_alone_learns_and_fails_with_the_advantages_sign_flipped(tmp_path_factory, small_model):
-    assert_it_learns(trained(folder := tmp_path_factory.mktemp("alone"), small_model, ALONE))
+def test_the_policy_gradient_alone_learns_and_fails_with_the_advantages_sign_flipped(tmp_path_factory, backbone):
+    assert_it_learns(trained(folder := tmp_path_factory.mktemp("alone"), backbone, ALONE))
     first = next(line for line in untimed(folder / "run") if line["event"] == "train")
     assert first["ratio/policy_gradient"] == pytest.approx(1, abs=1e-4)
     with pytest.raises(AssertionError, match="Success went from"):
-        assert_it_learns(trained(tmp_path_factory.mktemp("flipped"), small_model, ALONE, FLIPPED))
+        assert_it_learns(trained(tmp_path_factory.mktemp("flipped"), backbone, ALONE, FLIPPED))
 
 
-def test_a_run_with_nothing_to_learn_from_stops_and_says_why(tmp_path, small_model):
-    arguments = job(tmp_path, small_model, f"{ALONE}Env.cuts = 9\nRun.patience = 3\n")
+def test_a_run_with_nothing_to_learn_from_stops_and_says_why(tmp_path, backbone):
+    arguments = job(tmp_path, backbone, f"{ALONE}Env.cuts = 9\nRun.patience = 3\n")
     _, said = finish(start(*arguments, **OPTIONS), status=2)
     assert "For 3 steps" in said and "nothing to learn from" in said and "step 4/" not in said

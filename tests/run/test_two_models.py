@@ -43,7 +43,7 @@ def test_two_presets_train_resume_and_export(tmp_path):
     arguments = ["train", *SMOKE, *APART, *sets('Model.preset = "mini"', 'Model.world_preset = "micro"')]
     comap(*arguments, "--workdir", whole)
     process = start(*arguments, *sets("Run.checkpoint_seconds = 0", "Run.log_steps = 1"), "--workdir", stopped)
-    wait_until(lambda: any(stopped.glob("checkpoints/imitation_step_?")), process)
+    wait_until(lambda: any(stopped.glob("checkpoints/step_0_update_?")), process)
     process.send_signal(signal.SIGTERM)
     finish(process, 143)
     comap(*arguments, "--workdir", stopped)

@@ -1,4 +1,7 @@
-"""A ticket is routed to a team and then resolved. Neither can be undone, and only the order says what was bought."""
+"""A ticket is routed to a team and then resolved, and neither can be undone.
+
+Only a lookup says what was bought, and only the right team can read the complaint.
+"""
 
 import json
 import random
@@ -68,7 +71,7 @@ class Helpdesk(Immutable[_Ticket]):
     def reset(self, task: str) -> Observation:
         self._moment = None  # A reset that fails must not leave the previous game running.
         self._moment = _Ticket.of(task)
-        return self._says(self._now.complaint)
+        return self._says("New ticket.")
 
     def step(self, action: str) -> Observation:
         ticket, call = self._now, Call.read(action)
@@ -78,7 +81,7 @@ class Helpdesk(Immutable[_Ticket]):
             return self._says(json.dumps({"item": ticket.item}))
         if call == _ROUTES[ticket.team]:
             self._moment = ticket._replace(routed=True)
-            return self._says("Routed.")
+            return self._says(f"Routed. Customer: {ticket.complaint}")
         self._moment = ticket._replace(closed=True)
         if not ticket.routed:
             return self._says(f"Wrong team: it needed {ticket.team}.")
