@@ -10,14 +10,13 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, Protocol, runtime_checkable
 
 from comap_jax.envs.shared import needs
+from comap_jax.envs.shared.replies import split_thinking
 from comap_jax.errors import UserError
 
 #: Each has a `role` ("system", "user" or "assistant") and its `content`.
 Messages = Sequence[Mapping[str, str]]
 #: The statuses below 500 that the client retries.
 _PASSING = (408, 409, 429)
-#: Some templates open the block in the prompt, and the reply then only closes it.
-_THINKING = re.compile(r"<think>.*?(?:</think>|$)|^(?:(?!<think>).)*?</think>", re.DOTALL)
 #: A served Qwen3 thinks unless it is told not to, and a short reply would be all thought.
 _NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
 #: What replaces a field that a server refuses. The older name goes first: a server may ignore the newer in silence.
@@ -84,7 +83,7 @@ class Endpoint:
         if not getattr(answer, "choices", None):
             raise UserError(f"{self.url} did not answer with a chat completion. Its address usually ends in /v1.")
         first = answer.choices[0]
-        text = _THINKING.sub("", first.message.content or "").strip()
+        text = split_thinking(first.message.content or "")[1].strip()
         if not text and first.finish_reason == "length" and _thought(answer):
             raise UserError(
                 f"{self.model} spent its {given.get('max_tokens')} tokens on thinking, with no reply. Turn that off "
@@ -122,7 +121,7 @@ def _thought(answer: Any) -> bool:
     """Whether a reply shows thinking: in its text, in vLLM's or DeepSeek's field, or in OpenAI's count of tokens."""
     message, counts = answer.choices[0].message, getattr(answer.usage, "completion_tokens_details", None)
     apart = any(getattr(message, name, None) for name in ("reasoning", "reasoning_content"))
-    return bool(apart or _THINKING.search(message.content or "") or getattr(counts, "reasoning_tokens", 0))
+    return bool(apart or split_thinking(message.content or "")[0] or getattr(counts, "reasoning_tokens", 0))
 
 
 @functools.cache
