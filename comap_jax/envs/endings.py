@@ -17,7 +17,7 @@ class Ending(NamedTuple):
 
     @classmethod
     def of(cls, seen: Observation) -> Self:
-        return cls(float(seen.reward), bool(seen.done), bool(seen.success))
+        return cls(float(seen.reward), bool(seen.done) and not seen.out_of_steps, bool(seen.success))
 
     @classmethod
     def read(cls, text: str) -> Self:

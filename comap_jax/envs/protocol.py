@@ -8,11 +8,14 @@ import re
 from collections.abc import Sequence
 from typing import Any, Generic, TypeVar
 
+from comap_jax.errors import UserError
 from comap_jax.grids import split_grid
 
 Facts = frozenset[str]
 Moment = TypeVar("Moment")
 NOTHING_HAPPENS = "Nothing happens."
+#: Rewards are stored, summed and squared in float32.
+MOST_REWARD = 1e15
 _MOST_CHARACTERS = 4_000_000
 _HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
 
@@ -26,6 +29,8 @@ class Observation:
     reward: float = 0.0
     done: bool = False
     success: bool = False
+    #: It is `done` only because a step limit was reached, which is no ending for a world model to learn.
+    out_of_steps: bool = False
 
 
 def fault_of(seen: object) -> str:
@@ -36,8 +41,14 @@ def fault_of(seen: object) -> str:
         return "text must be a string"
     if len(seen.text) > _MOST_CHARACTERS or _HALF_A_CHARACTER.search(seen.text):
         return f"text must be valid Unicode, of at most {_MOST_CHARACTERS} characters"
-    if not (isinstance(seen.reward, numbers.Real) and math.isfinite(seen.reward)):
+    if not (isinstance(seen.reward, numbers.Real) and -math.inf < seen.reward < math.inf):
         return "reward must be a finite number"
+    if abs(seen.reward) > MOST_REWARD:  # Playing the episode again would only drop the best ones.
+        raise UserError(f"The game gave a reward beyond ±{MOST_REWARD:.0e}, too large for float32. Scale it down.")
+    if any(flag not in (True, False, None) for flag in (seen.done, seen.success)):
+        return "done and success must be True or False"
+    if isinstance(seen.admissible, str):
+        return "admissible must be a tuple of strings"
     return "success needs done" if seen.success and not seen.done else ""
 
 
@@ -51,6 +62,10 @@ class Language:
 
     #: What a pretrained model is told about the game and its commands.
     instructions: str = "You act in a text environment. Reply with one action at a time."
+
+    def of(self, opening: str) -> "Language":
+        """The language of the episode that begins so. Only a mix has several."""
+        return self
 
     def opening(self, text: str) -> str:
         """The first observation as a model should read it."""
@@ -127,6 +142,14 @@ class Environment(abc.ABC):
     def weighted(self, tasks: Sequence[str]) -> Sequence[str]:
         """These training tasks, each as many times as it is to be drawn in one pass over them."""
         return tasks
+
+    def shares(self, tasks: Sequence[str]) -> list[tuple[float, Sequence[str]]]:
+        """These training tasks in groups, each with its share of the development split."""
+        return [(1.0, tasks)]
+
+    def limit_steps(self, limit: int) -> None:
+        """Replaces the benchmark's own limit."""
+        self.step_limit = limit
 
     def snapshot(self) -> Any:
         """The current state, for `restore`. Override both only if a restored game replays exactly."""

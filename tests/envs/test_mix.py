@@ -1,10 +1,12 @@
 import collections
 import json
+import random
 
 import pytest
 
 from comap_jax import envs
 from comap_jax.api import trained
+from comap_jax.envs.endings import Ending
 from comap_jax.errors import UserError
 from comap_jax.experiment import configuration
 from comap_jax.experiment.stages import draw_tasks
@@ -12,6 +14,86 @@ from comap_jax.run.context import RolloutContext
 from comap_jax.world_models.beliefs import Beliefs
 
 PARTS = {"chores": {"name": "household", "weight": 3, "train_tasks": 50}, "sokoban": {"train_tasks": 400}}
+
+
+class Peculiar(envs.Language):
+    """It differs from the default wherever a language can."""
+
+    def opening(self, text):
+        return text.upper()
+
+    def goal(self, opening):
+        return opening[:4]
+
+    def canonical(self, action):
+        return action.strip()
+
+    def outdated(self, action):
+        return "old" * ("x" in action)
+
+    def facts(self, known, text):
+        return known | {text}
+
+    def refuses(self, text):
+        return text.endswith("3")
+
+    def episode_score(self, rewards):
+        return max(rewards)
+
+    def solved(self, opening, known):
+        return opening.startswith("SCALES") and len(known) > 2
+
+
+class Scales(envs.Environment):
+    language, step_limit = Peculiar(), 5
+
+    def __init__(self, weight=1):
+        self.weight = weight
+
+    def tasks(self, split):
+        return [f"{split}/{number}" for number in range(50)]
+
+    def reset(self, task):
+        self.rng = random.Random(task)
+        return envs.Observation(f"Scales for {task}", ("Add", "add", "Take"))
+
+    def step(self, action):
+        text = self.rng.choice(["Nothing happens.", f"It shows {self.rng.randrange(5)}"])
+        return envs.Observation(text, ("Add", "add", "Take"), self.weight * self.rng.uniform(-1, 1))
+
+
+def played(env, task, seed):
+    """All that a run learns of an episode, from the game and from its language."""
+    rng, seen, told, rewards = random.Random(seed), env.reset(task), [], []
+    opening = env.language.opening(seen.text)
+    language = env.language.of(opening)
+    beliefs = Beliefs.of(language, opening)
+    while not seen.done and len(rewards) < env.step_limit:
+        seen = env.step(action := rng.choice([*seen.admissible, " xYzzy "]))
+        beliefs, rewards = beliefs.after(seen.text), [*rewards, seen.reward]
+        told += seen.text, seen.admissible, Ending.of(seen), beliefs.known - {"Game: it"}, language.refuses(seen.text)
+        told += language.canonical(action), language.outdated(action)
+        told.append(language.judges_success and language.solved(opening, beliefs.known))
+    return told, opening.removeprefix("Game: it\n"), language.goal(opening), language.episode_score(rewards)
+
+
+@pytest.mark.parametrize("limit", [None, 3, 20])
+@pytest.mark.parametrize("others", [{}, {"other": {"name": "household"}}], ids=["alone", "beside another"])
+@pytest.mark.parametrize(
+    ("name", "options"), [(f"{__name__}:Scales", {"weight": 3}), ("household", {"places": 4}), ("workshop", {})]
+)
+def test_a_game_in_a_mix_equals_that_game(name, options, others, limit):
+    alone, mix = envs.make(name, **options), envs.make("mix", parts={"it": {"name": name, "options": options}} | others)
+    for env in (alone, mix) if limit else ():
+        env.limit_steps(limit)
+    for seed, task in enumerate(alone.tasks("train")[:8]):
+        assert played(mix, f"it/{task}", seed) == played(alone, task, seed)
+
+
+def test_a_part_that_is_only_evaluated_does_not_take_the_expert_away():
+    assert envs.make(
+        "mix", parts={"household": {}, "scales": {"name": "examples.guessing:Guessing", "weight": 0}}
+    ).has_expert
 
 
 @pytest.mark.parametrize(("label", "name"), [("chores", "household"), ("sokoban", "sokoban")])
@@ -54,6 +136,7 @@ def test_a_part_keeps_its_own_weighting(monkeypatch):
         ({"household": {"weight": -1}}, "at least 0"),
         ({"household": {"weight": 0}}, "weight of 0"),
         ({"household": {"wieght": 2}}, "no option 'wieght'"),
+        ({"scales": {"name": f"{__name__}:Scales", "weight": 2}}, 'under "options"'),
         ({"mine:Game": {}}, "plain word"),
     ],
 )

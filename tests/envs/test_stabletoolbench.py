@@ -182,6 +182,8 @@ def test_refusals_and_empty_answers_need_no_model(started):
         (["**Solved**."], 1),
         (["Unsolved"], 0),
         (["It is not solved."], 0),
+        (["It isn't fully solved."], 0),
+        (["Solved, Unsolved or Unsure? Unsolved"], 0),
         (["Unsure", "Solved"], 1),
         (["Unsure", "unsure"], 0.5),
     ],

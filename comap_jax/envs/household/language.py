@@ -44,6 +44,8 @@ class HouseholdLanguage(Language):
         return task.split("/")[1]
 
     def solved(self, opening: str, known: Facts) -> bool:
-        _, treatment, item, destination = OPENING.findall(opening)[0]
+        if not (stated := OPENING.search(opening)):
+            return False
+        _, treatment, item, destination = stated.groups()
         treated = not treatment or f"{item} is {TREATMENTS[treatment].result}" in known
         return treated and f"{item} in {destination}" in known

@@ -1,7 +1,7 @@
 """A weighted mix of environments as one. A task's id starts with the label of its part."""
 
-import collections
 import dataclasses
+import inspect
 import itertools
 import math
 import re
@@ -26,17 +26,22 @@ class _Part(NamedTuple):
 def build(parts: Mapping[str, Mapping[str, Any]]) -> Environment:
     if not (parts and isinstance(parts, Mapping) and all(isinstance(own, Mapping) for own in parts.values())):
         raise UserError('Write Env.parts as in {"household": {"weight": 2}, "sokoban": {}}.')
-    return Mix({label: _part(label, **own) for label, own in parts.items()})
+    return Mix({label: _part(label, dict(own)) for label, own in parts.items()})
 
 
-def _part(
-    label: str, /, name: str = "", weight: float = 1.0, splits: Mapping[str, str] | None = None, **options: Any
-) -> _Part:
+def _part(label: str, given: dict[str, Any]) -> _Part:
+    name, options = given.pop("name", label), dict(given.pop("options", {}))
+    ours = {key: given.pop(key) for key in ("weight", "splits") if key in given}
+    weight, splits = ours.get("weight", 1.0), ours.get("splits") or {}
     if not re.fullmatch(r"[\w.-]+", label):
         raise UserError(f'A part\'s label must be a plain word, not {label!r}. Give its environment as "name".')
     if not (isinstance(weight, int | float) and 0 <= weight < math.inf):
         raise UserError(f"The weight of {label} must be a number of at least 0, not {weight!r}.")
-    return _Part(envs.make(name or label, **options), weight, splits or {})
+    if not isinstance(splits, Mapping):
+        raise UserError(f'Write the splits of {label} as in {{"test": "valid_unseen"}}.')
+    if both := ours.keys() & inspect.signature(envs._find(name)).parameters.keys() - options.keys():
+        raise UserError(f'{min(both)!r} is a key of a mix and an option of {name}. Give the game\'s under "options".')
+    return _Part(envs.make(name, **given | options), weight, splits)
 
 
 class Mix(Environment):
@@ -54,19 +59,29 @@ class Mix(Environment):
 
     def weighted(self, tasks: Sequence[str]) -> Sequence[str]:
         """A part with too few tasks for its weight repeats them."""
-        own_ids = collections.defaultdict(list)
-        for task in tasks:
-            label, _, own = task.partition("/")
-            own_ids[label].append(own)
         by_label = {
             label: [f"{label}/{task}" for task in self._parts[label].env.weighted(ids)]
-            for label, ids in own_ids.items()
+            for label, ids in self._trained(tasks).items()
         }
-        weights = {label: self._parts[label].weight for label in by_label if self._parts[label].weight}
+        weights = {label: self._parts[label].weight for label in by_label}
         scale = max(len(by_label[label]) / weight for label, weight in weights.items())
         scale = min(scale, _MOST_LISTED / sum(weights.values()))
         each = (itertools.islice(itertools.cycle(by_label[it]), round(scale * weights[it])) for it in weights)
         return list(itertools.chain.from_iterable(each))
+
+    def shares(self, tasks: Sequence[str]) -> list[tuple[float, Sequence[str]]]:
+        trained = self._trained(tasks)
+        total = sum(self._parts[label].weight for label in trained)
+        return [
+            (share * self._parts[label].weight / total, [f"{label}/{task}" for task in own])
+            for label, ids in trained.items()
+            for share, own in self._parts[label].env.shares(ids)
+        ]
+
+    def limit_steps(self, limit: int) -> None:
+        self.step_limit = limit
+        for part in self._parts.values():
+            part.env.limit_steps(limit)
 
     def scene(self, task: str) -> str:
         label, env, own = self._found(task)
@@ -80,8 +95,8 @@ class Mix(Environment):
     def step(self, action: str) -> Observation:
         """A run applies the longest of the parts' limits, so a shorter one ends its game here."""
         seen, self._steps = self._playing.step(action), self._steps + 1
-        ran_out = self._playing.step_limit <= self._steps < self.step_limit
-        return dataclasses.replace(seen, done=True) if ran_out else seen
+        ran_out = not seen.done and self._playing.step_limit <= self._steps < self.step_limit
+        return dataclasses.replace(seen, done=True, out_of_steps=True) if ran_out else seen
 
     def snapshot(self) -> tuple[Environment, int, Any]:
         return self._playing, self._steps, self._playing.snapshot()
@@ -106,7 +121,17 @@ class Mix(Environment):
 
     @property
     def has_expert(self) -> bool:
-        return all(part.env.has_expert for part in self._parts.values())
+        return all(part.env.has_expert for part in self._parts.values() if part.weight)
+
+    def _trained(self, tasks: Sequence[str]) -> dict[str, list[str]]:
+        """The own ids of each part that has a weight."""
+        own_ids: dict[str, list[str]] = {label: [] for label in self._parts}
+        for label, _, own in map(self._found, tasks):
+            own_ids[label].append(own)
+        trained = {label: ids for label, ids in own_ids.items() if self._parts[label].weight}
+        if empty := [label for label, ids in trained.items() if not ids]:
+            raise UserError(f'The mix\'s {empty[0]} has no training tasks. Give it a weight of 0, or its own "splits".')
+        return trained
 
     def _found(self, task: str) -> tuple[str, Environment, str]:
         label, _, own = task.partition("/")

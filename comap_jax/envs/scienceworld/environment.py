@@ -91,8 +91,8 @@ class ScienceWorld(Environment):
         text, score, done = self._running().play(action)
         reward, self._score = (score - self._score) / 100, score
         self._turns.append((action, text))
-        out_of_steps = len(self._turns) - 1 == self._limits.get(self._task[0])
-        return Observation(text, (), reward, done or out_of_steps, done and score == 100)
+        out_of_steps = not done and len(self._turns) - 1 == self._limits.get(self._task[0])
+        return Observation(text, (), reward, done or out_of_steps, done and score == 100, out_of_steps)
 
     def expert(self) -> str:
         return next_action(self._running().simulator.gold_path(*self._task), self._turns)

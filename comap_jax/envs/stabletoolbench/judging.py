@@ -7,8 +7,9 @@ from collections.abc import Iterable
 from comap_jax.envs.shared.calls import Call
 from comap_jax.envs.shared.chat import Chat, ask
 
-_SCORES = {"solved": 1.0, "unsure": 0.5, "unsolved": 0.0, "not solved": 0.0}
-_VERDICT = re.compile(rf"\b({'|'.join(_SCORES)})\b")
+_SCORES = {"solved": 1.0, "unsure": 0.5, "unsolved": 0.0}
+_VERDICT = re.compile(rf"((?:\bnot|n't|\bpartly|\bpartially) (?:\w+ )?)?\b({'|'.join(_SCORES)})\b")
+_QUESTION = "Solved, Unsolved or Unsure?"
 _ON_THE_ANSWER = (
     "Grade an answer to a request with one word. Solved: it gives all that was asked for. "
     "Unsolved: it apologises, evades or leaves a part out. Unsure: you cannot tell from the answer alone."
@@ -30,8 +31,8 @@ def score(judge: Chat, request: str, calls: Iterable[tuple[Call, str]], answer: 
 
 
 def _grade(judge: Chat, rubric: str, case: str) -> float:
-    reply = ask(judge, ("system", rubric), ("user", f"{case}\nSolved, Unsolved or Unsure?"))
-    if verdict := _VERDICT.search(reply.lower()):
-        return _SCORES[verdict[1]]
+    reply = ask(judge, ("system", rubric), ("user", f"{case}\n{_QUESTION}"))
+    if verdict := _VERDICT.search(reply.lower().replace(_QUESTION.lower(), "")):
+        return 0.0 if verdict[1] else _SCORES[verdict[2]]
     warnings.warn("The judge gave no verdict, which counts as Unsolved. It may be too weak.", stacklevel=1)
     return 0.0
