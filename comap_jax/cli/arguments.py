@@ -149,9 +149,9 @@ def _add_data(parser: argparse.ArgumentParser) -> None:
     show.add_argument("--revised", action="store_true", help="only those in which a draft was revised")
     show.add_argument("--mispredicted", action="store_true", help="only those with a wrong prediction")
     export = actions.add_parser("export", help="Write a run's episodes as JSON Lines of messages.")
-    for sub in (show, export):
+    for sub, default in ((show, "the latest test"), (export, "all that were trained on")):
         sub.add_argument("source", metavar="DIR")
-        sub.add_argument("--split", help="such as imitation or round_1 (default: the latest test)")
+        sub.add_argument("--split", help=f"such as imitation or round_1 (default: {default})")
     imports = actions.add_parser("import", help="Check OpenAI or ShareGPT conversations, and write them as JSON Lines.")
     imports.add_argument("source", metavar="FILE")
     imports.add_argument("--config", action="append", default=[], help="check the wording against its environment")

@@ -3,8 +3,9 @@
 import argparse
 import itertools
 import json
+import re
 import statistics
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from comap_jax import envs
@@ -13,6 +14,7 @@ from comap_jax.cli.showing import decision, say
 from comap_jax.data import conversations
 from comap_jax.data.actions import split_reply
 from comap_jax.data.episode import Episode, Step
+from comap_jax.envs.endings import Ending
 from comap_jax.errors import UserError
 from comap_jax.evaluation.tables import markdown
 from comap_jax.experiment import configuration
@@ -20,6 +22,8 @@ from comap_jax.files import locate, write_atomically
 from comap_jax.rollout.moves import Demonstration
 from comap_jax.run.demonstrations import read_demonstrations
 from comap_jax.world_models.agreement import exact_match
+
+_HELD_OUT = re.compile("dev|test|drafted|transitions|evaluation")
 
 
 def _is_mispredicted(step: Step) -> bool:
@@ -61,7 +65,12 @@ def show(arguments: argparse.Namespace) -> None:
 
 
 def export(arguments: argparse.Namespace) -> None:
-    _write(map(_exported, runs.episodes(arguments.source, arguments.split)), arguments.output)
+    """By default, the real episodes that the run trained on, since the file may well be trained on again."""
+    named = [arguments.split] if arguments.split else []
+    if not (splits := named or [it for it in runs.store_of(arguments.source).splits() if not _HELD_OUT.match(it)]):
+        raise UserError(f"{arguments.source} has no training episodes. Name other ones with --split.")
+    episodes = ((it, split) for split in splits for it in runs.episodes(arguments.source, split))
+    _write((_exported(it) | {"split": split} for it, split in episodes if named or not it.imagined), arguments.output)
 
 
 def _exported(episode: Episode) -> dict[str, Any]:
@@ -75,8 +84,14 @@ def _exported(episode: Episode) -> dict[str, Any]:
         )
         for step in episode.steps
     ]
-    details = {"verbatim": True, "task": episode.task, "rewards": [step.reward for step in episode.steps]}
+    endings = [Ending.read(step.ending.text)._replace(reward=step.reward) for step in episode.steps if step.ending]
+    details = {"verbatim": True, "task": episode.task} | _outcomes(endings, len(turns))
     return _record(episode.opening.text, turns, episode.success) | details
+
+
+def _outcomes(endings: Sequence[Ending], turns: int) -> dict[str, Any]:
+    known = endings and len(endings) == turns
+    return {"rewards": [it.reward for it in endings], "done": endings[-1].done} if known else {}
 
 
 def _thought(step: Step) -> str:

@@ -3,19 +3,36 @@
 import json
 import re
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
+from comap_jax.data.actions import names_an_action
+from comap_jax.envs.endings import Ending
+from comap_jax.envs.protocol import MOST_REWARD
 from comap_jax.errors import UserError
 from comap_jax.files import locate
 
-_ENVIRONMENT, _PLAYER, _SYSTEM = ("user", "human", "tool", "observation"), ("assistant", "gpt"), ("system", "developer")
+_ENVIRONMENT, _SYSTEM = ("user", "human", "tool", "observation"), ("system", "developer")
+_PLAYER = ("assistant", "gpt", "model")
 _MOST_BYTES = 1 << 30
 _SPACE = re.compile(r"\s*")
-#: The keys with which data sets mark a turn. Each has the value that means "learn it".
-_MARKS = dict.fromkeys(("loss", "weight", "loss_weight", "loss_mask", "step_loss_mask", "train", "training"), True)
-_MARKS["masked"] = False
-_ACKNOWLEDGES = re.compile(r"\W*(ok|okay|sure|understood|got it|i understand)\b(?!.*\baction\W*[:>])", re.I | re.S)
+#: The keys with which data sets mark a turn or a record. Each has the value that means "learn it".
+_MARKS = dict.fromkeys(("loss", "weight", "loss_weight", "loss_scale", "loss_mask", "step_loss_mask"), True)
+_MARKS |= {"train": True, "training": True, "trainable": True, "masked": False}
+#: The same, for "it was won".
+_OUTCOMES = dict.fromkeys(("success", "is_success", "won", "resolved", "kto_tag"), True)
+_THOUGHTS = ("reasoning_content", "reasoning", "thinking", "thought")
+#: Fields that would change what is learnt, and that nothing here honours.
+_UNREAD = re.compile(
+    r"(.*_)?(loss|mask|weight|train|training|trainable)s?(_.*)?|labels|(tool|function)_calls?|refusal|channel"
+    r"|chosen|rejected(_.*)?|(image|audio|video)s?|documents"
+)
+_ACKNOWLEDGES = re.compile(
+    r"\W*(?:ok|okay|sure|understood|got it|i understand)\b"
+    r"(?:\W*|(.*\b(?:instructions?|rules|ready|understand)\b[^?]*))",
+    re.IGNORECASE,
+)
 _OBSERVATION = re.compile(r"\A\s*Observation(?: \d+)?:\s*", re.IGNORECASE)
+_Fields = dict[str, Any]
 
 
 class Conversation(NamedTuple):
@@ -29,8 +46,15 @@ class Conversation(NamedTuple):
     learnt: tuple[bool, ...]
     #: A run exported it, so its opening is as the model read it and its turns are bare actions.
     verbatim: bool
-    #: For each turn, the thought in its `reasoning_content`.
+    #: For each turn, the thought that is kept apart from its text.
     reasoning: tuple[str, ...]
+    #: What the player was told before the opening: system text, tools and rules.
+    briefing: str = ""
+    #: Where it says that it was played.
+    task: str = ""
+    split: str = ""
+    #: For each turn, its reward and whether that ended the game, if they are known.
+    endings: tuple[Ending, ...] = ()
 
 
 class _Message(NamedTuple):
@@ -39,6 +63,11 @@ class _Message(NamedTuple):
     #: None if it is not marked.
     learnt: bool | None
     reasoning: str
+
+
+def briefed(briefing: str, opening: str) -> str:
+    """A run has one system message for all its episodes, so a conversation's own goes before its opening."""
+    return f"{briefing.strip()}\n\n{opening}" if briefing.strip() else opening
 
 
 def read(file: str) -> list[Conversation]:
@@ -86,61 +115,130 @@ def _records(text: str) -> Iterator[tuple[int, Any]]:
 
 
 def _conversation(place: str, record: Any) -> Conversation:
-    messages = record.get("messages", record.get("conversations")) if isinstance(record, dict) else None
-    if not isinstance(messages, list):
-        raise ValueError('a record needs a list of "messages" or "conversations"')
+    fields = _fields(record)
+    listed = [fields[key] for key in ("messages", "conversations", "conversation") if key in fields]
+    if not (listed and isinstance(listed[0], list)) or listed.count(listed[0]) < len(listed):
+        raise ValueError('a record needs a list of "messages" or "conversations", and only one')
+    briefing = [_content(fields[key])[0] for key in ("system", "system_prompt") if key in fields]
     said: list[_Message] = []
-    for number, message in enumerate(map(_message, messages), 1):
-        if message.role in _SYSTEM:
-            continue
-        if (message.role in _PLAYER) != len(said) % 2:
-            raise ValueError(f"message {number} is out of turn: the environment speaks first, and then each in turn")
-        said.append(message)
-    success, verbatim = record.get("success", True), record.get("verbatim", False)
-    if not (isinstance(success, bool) and isinstance(verbatim, bool)):
-        raise ValueError('"success" and "verbatim" must be true or false')
-    if misplaced := sorted(record.keys() & {"loss_mask", "step_loss_mask", "mask", "masked"}):
-        raise ValueError(f'"{misplaced[0]}" is on the record. Put "loss": false on each message to leave out')
-    # Data sets often begin with the rules, which the assistant only acknowledges.
-    if len(said) > 3 and not (verbatim or said[1].learnt) and _ACKNOWLEDGES.match(said[1].text):
-        said = said[2:]
+    for number, message in enumerate(map(_message, listed[0]), 1):
+        if message.role in _SYSTEM and not said:
+            briefing.append(message.text)
+        elif message.role in _SYSTEM or (message.role in _PLAYER) != len(said) % 2:
+            raise ValueError(f"message {number} is out of turn: after any system text, user and assistant alternate")
+        else:
+            said.append(message)
+    briefing += (_tools(fields[key]) for key in ("tools", "functions") if key in fields)
+    verbatim, success = bool(_verdict(fields, {"verbatim": True})), _success(fields)
+    if not verbatim and _begins_with_rules(said):
+        briefing, said = [*briefing, said[0].text], said[2:]
     if len(said) < 2:
         raise ValueError("a demonstration needs an observation and an action")
-    opening, *replies = (it.text if verbatim else _OBSERVATION.sub("", it.text) for it in said[::2])
+
+    # A prefix that only some replies have is the game's own text.
+    prefixed = not verbatim and all(_OBSERVATION.match(it.text) for it in said[2::2])
+    opening, *replies = (_OBSERVATION.sub("", it.text) if prefixed else it.text for it in said[::2])
     turns = list(zip((it.text for it in said[1::2]), [*replies, None], strict=False))
-    learnt, reasoning = zip(*((it.learnt is not False, it.reasoning) for it in said[1::2]), strict=True)
-    return Conversation(place, opening, turns, success, learnt, verbatim, reasoning)
+    whole = _verdict(fields, _MARKS)
+    learnt, reasoning = zip(*((False not in (whole, it.learnt), it.reasoning) for it in said[1::2]), strict=True)
+    told = "\n\n".join(dict.fromkeys(filter(None, map(str.strip, briefing))))
+    origin = str(fields.get("task", "")), str(fields.get("split", ""))
+    endings = _endings(fields, len(turns), success)
+    return Conversation(place, opening, turns, success, learnt, verbatim, reasoning, told, *origin, endings)
 
 
-def _is_learnt(fields: dict[str, Any]) -> bool | None:
-    marks = {str(key).lower(): value for key, value in fields.items() if value is not None}
-    if "mask" in marks:
-        raise ValueError('"mask" means opposite things in different data sets. Write "loss": true or false')
+def _fields(given: Any) -> _Fields:
+    """Those that say something: a table that was saved as JSON gives every record every column."""
+    items = given.items() if isinstance(given, dict) else ()
+    fields = {key.strip().lower(): value for key, value in items if value not in (None, [], {})}
+    for key, value in fields.items():
+        if key == "mask":
+            raise ValueError('"mask" means opposite things in different data sets. Write "loss": true or false')
+        if key not in _MARKS and value != "" and _UNREAD.fullmatch(key) and (key, value) != ("channel", "final"):
+            raise ValueError(f'"{key}" is not supported. Write text alone, with "loss": false on a turn to leave out')
+    return fields
+
+
+def _verdict(fields: _Fields, meanings: dict[str, bool], what: str = "learnt") -> bool | None:
+    """What the keys that are there agree on."""
     verdicts = set()
-    for key in sorted(marks.keys() & _MARKS.keys()):
-        if (value := str(marks[key]).strip().lower()) not in ("true", "1", "1.0", "false", "0", "0.0"):
-            raise ValueError(f'"{key}" is {value[:40]}, but a turn is either learnt or not: give true, false, 1 or 0')
-        verdicts.add((value[0] in "t1") == _MARKS[key])
+    for key in sorted(fields.keys() & meanings.keys()):
+        if (value := str(fields[key]).strip().lower()) not in ("true", "1", "1.0", "false", "0", "0.0"):
+            raise ValueError(f'"{key}" is {value[:40]}, but what it marks is either {what} or not: give true or false')
+        verdicts.add((value[0] in "t1") == meanings[key])
     if len(verdicts) > 1:
-        raise ValueError("a message is marked both as learnt and as not")
+        raise ValueError(f"a turn or a record is marked both as {what} and as not")
     return verdicts.pop() if verdicts else None
 
 
+def _success(fields: _Fields) -> bool:
+    """A record that gives no outcome is a win."""
+    stated = _verdict(fields, _OUTCOMES | ({"label": True} if isinstance(fields.get("label"), bool) else {}), "won")
+    if stated is not None:
+        return stated
+    rewards = fields.get("rewards")
+    reward = fields.get("reward", fields.get("score", sum(rewards) if _are_rewards(rewards) else 1))
+    if not _are_rewards([reward]) or not (reward <= 0 or reward == 1):
+        raise ValueError(f'a "reward" or "score" of {str(reward)[:40]} may or may not be a win. Add "success"')
+    return reward == 1
+
+
+def _endings(fields: _Fields, count: int, success: bool) -> tuple[Ending, ...]:
+    if (rewards := fields.get("rewards")) is None:
+        return ()
+    if not _are_rewards(rewards) or len(rewards) != count:
+        raise ValueError('"rewards" must hold one number for each of the assistant\'s turns')
+    done = success or _verdict(fields, {"done": True}, "over")
+    # A loss that does not say so may have only run out of steps.
+    return (*map(Ending, rewards[:-1]), *([] if done is None else [Ending(rewards[-1], done, success)]))
+
+
+def _are_rewards(given: Any) -> TypeGuard[list[float]]:
+    return isinstance(given, list) and all(isinstance(it, int | float) and abs(it) <= MOST_REWARD for it in given)
+
+
+def _tools(given: Any) -> str:
+    """LLaMA-Factory keeps the list as a string of JSON."""
+    text, _ = _content(given if isinstance(given, str) else json.dumps(given, ensure_ascii=False))
+    return "" if text.strip() in ("", "[]") else f"Tools: {text}"
+
+
+def _begins_with_rules(said: list[_Message]) -> bool:
+    """Data sets often begin with the rules, which the assistant only acknowledges. But a game may take "ok" too."""
+    if len(said) < 4 or said[1].learnt or names_an_action(said[1].text):
+        return False
+    if not (answer := _ACKNOWLEDGES.fullmatch(said[1].text.strip())):
+        return False
+    if not (answer[1] or said[1].learnt is False or names_an_action(said[3].text)):
+        raise ValueError(
+            f'{said[1].text!r} may be an action, or only an answer to the rules. Mark it "loss": true if it is an '
+            "action, and false if not"
+        )
+    return True
+
+
+def _content(given: Any) -> tuple[str, str]:
+    """The text and the thought in a string or a list of parts."""
+    text, thought = "", ""
+    for part in map(_fields, given if isinstance(given, list) else [{"text": given}]):
+        if marked := part.keys() & _MARKS.keys():
+            raise ValueError(f'"{min(marked)}" is on a part of a turn, but a turn is learnt whole or not at all')
+        kind = part.get("type", "text")
+        words = part.get("text", part.get(str(kind)))
+        if not isinstance(words, str) or kind not in ("text", "input_text", "output_text", *_THOUGHTS):
+            raise ValueError("a message holds something other than text")
+        text, thought = (text, f"{thought} {words}") if kind in _THOUGHTS else (text + words, thought)
+    (text + thought).encode()  # JSON can spell half of a character, which no tokenizer reads.
+    return text.replace("\r\n", "\n"), thought
+
+
 def _message(message: Any) -> _Message:
-    fields = message if isinstance(message, dict) else {}
-    role, content = str(fields.get("role", fields.get("from"))), fields.get("content", fields.get("value"))
-    if role.strip().lower() not in (*_ENVIRONMENT, *_PLAYER, *_SYSTEM):
+    fields = _fields(message)
+    role = str(fields.get("role", fields.get("from")))
+    if (kind := role.strip().lower()) not in (*_ENVIRONMENT, *_PLAYER, *_SYSTEM):
         raise ValueError(f"a message has the role {role[:40]!r}, and not user, assistant, human, gpt or system")
-    if isinstance(content, list) and all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):
-        content = "".join(part["text"] for part in content)
-    reasoning = fields.get("reasoning_content") or ""
-    if not (isinstance(content, str) and isinstance(reasoning, str)) or fields.get("tool_calls"):
-        raise ValueError("a message holds something other than text")
-    (content + reasoning).encode()  # JSON can spell half of a character, which no tokenizer reads.
-    role = role.strip().lower()
-    return _Message(
-        role,
-        content.replace("\r\n", "\n"),
-        _is_learnt(fields) if role in _PLAYER else None,
-        " ".join(reasoning.split()),
-    )
+    text, thought = _content(fields.get("content", fields.get("value")))
+    # Some servers give one thought under two names.
+    thoughts = dict.fromkeys([*(_content(fields[key])[0] for key in _THOUGHTS if key in fields), thought.strip()])
+    learnt = _verdict(fields, _MARKS) if kind in _PLAYER else None
+    return _Message(kind, text, learnt, " ".join(" ".join(thoughts).split()))

@@ -34,6 +34,16 @@ def test_episodes_are_counted_shown_exported_and_imported_again(run, tmp_path, c
     assert [it["messages"] for it in again] == [json.loads(line)["messages"] for line in file.read_text().splitlines()]
 
 
+def test_an_export_holds_held_out_episodes_only_if_they_are_named(run, tmp_path, capsys):
+    def tasks(*options):
+        return {json.loads(line)["task"] for line in printed(capsys, "data", "export", run, *options).splitlines()}
+
+    held_out = tasks("--split", "test_round_1") | tasks("--split", "dev_round_1")
+    assert tasks() > tasks("--split", "imitation") and held_out and not tasks() & held_out
+    Trajectories(tmp_path).keep("evaluation", list(comap_jax.episodes(run)))
+    assert "--split" in printed(capsys, "data", "export", tmp_path, status=2)
+
+
 def test_old_wording_is_found_before_anything_is_trained(tmp_path, capsys, data_dir):
     actions = ("move mug 1 to desk 1", "Action: put mug 1 in/on desk 1")
     records = ({"conversations": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": it}]} for it in actions)
