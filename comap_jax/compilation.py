@@ -1,5 +1,6 @@
 """`jax.jit` with the compiler options that suit this backend, the persistent cache, and a count of compilations."""
 
+import contextlib
 import functools
 import os
 import pathlib
@@ -18,7 +19,14 @@ def jit(function: Callable[..., Any], platform: str, **settings: Any) -> Any:
 
 
 def cache_folder() -> pathlib.Path:
-    return pathlib.Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "comap_jax").expanduser()
+    """It holds code that a run loads, so only its owner may enter it. Raises `OSError` if that cannot be had."""
+    given = pathlib.Path(os.environ.get("XDG_CACHE_HOME", ""))
+    folder = (given if given.is_absolute() else pathlib.Path.home() / ".cache") / "comap_jax"
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if folder.stat().st_uid != os.geteuid():
+        raise PermissionError(f"{folder} is another user's. Set XDG_CACHE_HOME to a folder of your own.")
+    folder.chmod(0o700)
+    return folder
 
 
 def use_persistent_cache() -> None:
@@ -31,7 +39,8 @@ def use_persistent_cache() -> None:
         jax.config.update("jax_enable_compilation_cache", False)
         return compilation_cache.reset_cache()  # JAX remembers whether it was on.
     if jax.config.values["jax_compilation_cache_dir"] is None:
-        jax.config.update("jax_compilation_cache_dir", str(cache_folder()))
+        with contextlib.suppress(OSError):  # Without a cache, a run only starts later.
+            jax.config.update("jax_compilation_cache_dir", str(cache_folder()))
     if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
 

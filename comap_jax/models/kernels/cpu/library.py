@@ -48,14 +48,23 @@ def _library() -> ctypes.CDLL:
     # The compiler's macros name its version and this processor's instructions.
     recipe = [_compile("-dM", "-E", "-x", "c++", os.devnull), *_FLAGS, jaxlib.version.__version__]
     recipe += (path.read_text() for path in sorted(_SOURCES.iterdir()) if path.suffix in (".h", ".cc"))
-    path = compilation.cache_folder() / f"kernels-{hashlib.sha256(repr(recipe).encode()).hexdigest()[:16]}.so"
-    if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:  # Another process may be at it too.
-            built = pathlib.Path(folder, path.name)
-            _compile("-shared", "-I", jax.ffi.include_dir(), _SOURCES / "library.cc", "-o", built)
-            built.replace(path)
-    return ctypes.CDLL(str(path))
+    return ctypes.CDLL(str(_built(f"kernels-{_digest(repr(recipe).encode())}")))
+
+
+def _built(name: str) -> pathlib.Path:
+    """A file's name ends in the digest of its contents, since loading a damaged one would kill the process."""
+    cache = compilation.cache_folder()
+    for path in cache.glob(f"{name}-*.so"):
+        if path.stat().st_uid == os.geteuid() and path.stem == f"{name}-{_digest(path.read_bytes())}":
+            return path
+    with tempfile.TemporaryDirectory(dir=cache) as folder:  # Another process may be at it too.
+        built = pathlib.Path(folder, "kernels.so")
+        _compile("-shared", "-I", jax.ffi.include_dir(), _SOURCES / "library.cc", "-o", built)
+        return built.replace(cache / f"{name}-{_digest(built.read_bytes())}.so")
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:16]
 
 
 def _compile(*arguments: str | pathlib.Path) -> str:
