@@ -1,5 +1,6 @@
 """Finds a Hugging Face model's files, and reads its architecture."""
 
+import copy
 import functools
 import hashlib
 import json
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
+import transformers
 from huggingface_hub import constants, errors, utils
 
 from comap_jax.errors import PassingFault, UserError, passing_fault
@@ -103,13 +105,9 @@ def read_architecture(folder: Path) -> Architecture:
     path = folder / "config.json"
     if (folder / "adapter_config.json").exists():
         raise UserError(f"{folder} holds a PEFT adapter, which transformers would apply. Merge it, and use the result.")
-    config = read_json(path)
-    layout = config.get("model_type")
-    if layout not in _LAYOUTS:
-        raise UserError(f"{path} describes a {layout!r} model. The supported types are {', '.join(_LAYOUTS)}.")
-    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    scaling = rope.get("rope_type", rope.get("type", "default"))
-    kinds = config.get("layer_types") or ()
+    config = _resolved(path)
+    layout, rope, kinds = config["model_type"], config["rope_parameters"], config.get("layer_types") or ()
+    scaling = rope.get("rope_type")
     unsupported = {
         f"{scaling} RoPE scaling": scaling not in ("default", "yarn", "llama3"),
         "YaRN's mscale": rope.get("mscale") and rope.get("mscale_all_dim"),
@@ -117,6 +115,7 @@ def read_architecture(folder: Path) -> Architecture:
         "partial RoPE": rope.get("partial_rotary_factor", config.get("partial_rotary_factor", 1)) != 1,
         "sliding-window attention": config.get("use_sliding_window") or "sliding_attention" in kinds,
         "attention_bias": config.get("attention_bias") and layout != "qwen2",
+        "attention that is not causal": config.get("is_causal") is False,
         "mlp_bias": config.get("mlp_bias"),
         f"the {config.get('hidden_act')} activation": config.get("hidden_act", "silu") != "silu",
         "weights in a file of its own choice": config.get("transformers_weights"),
@@ -125,33 +124,49 @@ def read_architecture(folder: Path) -> Architecture:
     for feature, used in unsupported.items():
         if used:
             raise UserError(f"{path} asks for {feature}, which is not supported. Use a model without it.")
+    width, heads = config["hidden_size"], config["num_attention_heads"]
+    return Architecture(
+        layers=config["num_hidden_layers"],
+        width=width,
+        mlp_width=config["moe_intermediate_size" if layout == "qwen3_moe" else "intermediate_size"],
+        heads=heads,
+        kv_heads=config["num_key_value_heads"],
+        head_dim=config.get("head_dim") or width // heads,
+        vocabulary=config["vocab_size"],
+        tied_embeddings=config["tie_word_embeddings"],
+        qk_norm=layout.startswith("qwen3"),
+        qkv_bias=layout == "qwen2",
+        rope_theta=float(rope["rope_theta"]),
+        norm_epsilon=config["rms_norm_eps"],
+        rope_scaling=None if scaling == "default" else _scaling(scaling, rope, config),
+        **(_mixture(config) if layout == "qwen3_moe" else {}),
+    )
+
+
+def _resolved(path: Path) -> dict[str, Any]:
+    """A config as transformers reads it, with that library's defaults and in its present spelling."""
+    given = read_json(path)
+    if (layout := given.get("model_type")) not in _LAYOUTS:
+        raise UserError(f"{path} describes a {layout!r} model. The supported types are {', '.join(_LAYOUTS)}.")
     try:
-        width, heads = config["hidden_size"], config["num_attention_heads"]
-        return Architecture(
-            layers=config["num_hidden_layers"],
-            width=width,
-            mlp_width=config["moe_intermediate_size" if layout == "qwen3_moe" else "intermediate_size"],
-            heads=heads,
-            kv_heads=config.get("num_key_value_heads") or heads,
-            head_dim=config.get("head_dim") or (128 if layout == "qwen3" else width // heads),
-            vocabulary=config["vocab_size"],
-            tied_embeddings=config.get("tie_word_embeddings", False),
-            qk_norm=layout.startswith("qwen3"),
-            qkv_bias=layout == "qwen2",
-            rope_theta=float(rope.get("rope_theta", config.get("rope_theta", 1e4))),
-            norm_epsilon=config.get("rms_norm_eps", 1e-6),
-            rope_scaling=None if scaling == "default" else _scaling(scaling, rope, config),
-            **(_mixture(config) if layout == "qwen3_moe" else {}),
+        config: dict[str, Any] = transformers.CONFIG_MAPPING[layout].from_dict(copy.deepcopy(given)).to_dict()
+    except Exception as error:  # Its checks raise many kinds.
+        raise UserError(f"transformers cannot read {path}: {' '.join(str(error).split())}") from error
+    read = config["rope_parameters"]
+    stated = {it["rope_theta"] for it in (given, given.get("rope_parameters") or {}) if it.get("rope_theta")}
+    if stated and read.get("rope_theta") not in stated:
+        raise UserError(
+            f"{path} has a rope_scaling, for which transformers drops the rope_theta in its rope_parameters. "
+            "Move the entries of rope_scaling into rope_parameters."
         )
-    except KeyError as error:
-        raise UserError(f"{path} has no {error} entry.") from error
+    return config
 
 
 def _mixture(config: dict[str, Any]) -> dict[str, Any]:
     return {
         "experts": config.get("num_local_experts") or config["num_experts"],
         "experts_per_token": config["num_experts_per_tok"],
-        "normalise_shares": config.get("norm_topk_prob", False),
+        "normalise_shares": config["norm_topk_prob"],
     }
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from comap_jax.models import hub
 from comap_jax.models.qwen3 import Qwen3, Variables, initial_variables
 
 _FLOATS = ("BF16", "F16", "F32", "F64")
+_OF_AN_EXPERT = re.compile(r"(.*\.experts\.)(\d+)\.(gate|up|down)_proj\.weight")
 _OUTSIDE_LAYERS = {"embedding": "model.embed_tokens", "unembedding": "lm_head", "final_norm": "model.norm"}
 IN_A_LAYER = {
     "attention_norm": "input_layernorm",
@@ -63,7 +65,13 @@ def load_params(
         if model.shape.tied_embeddings:
             _check_tied(folder, files)
 
-        def read(name: str, shape: tuple[int, ...], index: tuple[slice, ...]) -> np.ndarray:
+        def read(name: str, shape: tuple[int, ...], index: tuple[Any, ...]) -> np.ndarray:
+            if name not in files and (expert := _OF_AN_EXPERT.fullmatch(name)):
+                # transformers also saves a layer's experts as two tensors, with each one's gate above its up.
+                fused, halves = ("down_proj", 1) if expert[3] == "down" else ("gate_up_proj", 2)
+                rows, skipped = range(shape[0])[index[0]], shape[0] * (expert[3] == "up")
+                index = (int(expert[2]), slice(skipped + rows.start, skipped + rows.stop), index[1])
+                name, shape = expert[1] + fused, (model.shape.experts, halves * shape[0], shape[1])
             if name not in files:
                 raise UserError(f"The weights in {folder} lack {name}, which its config.json calls for.")
             tensor = files[name].get_slice(name)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,6 +15,14 @@ from comap_jax.errors import UserError
 Tokens = tuple[int, ...]
 OPEN_THOUGHT, CLOSE_THOUGHT = "<think>", "</think>"
 _GENERATION = "generation_config.json"
+#: A chat whose messages begin and end with the kinds of character that tokenizers join to their neighbours.
+_SAMPLE = tuple(
+    zip(
+        ("system", "user", "assistant", "user", "assistant", "user"),
+        ("Play the game.", "You see a desk", "go to desk 1", "2 mugs are here!", 'take({"it": "mug"})', "[Done]"),
+        strict=True,
+    )
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,36 +52,41 @@ class Tokenizer:
         self.wrapped = wrapped
         self.size: int = len(wrapped)
         self._backend = wrapped.backend_tokenizer
-        self.template = self._cut_template()
-        self.end_of_turn = self.template.before_user[0]
-        self.stops = frozenset({self.end_of_turn, wrapped.eos_token_id, *ends} - {None})
+        ends = {wrapped.eos_token_id, *ends} - {None}
 
         # What the template writes is a control token even if it is not marked special, as Qwen3's <think> is not.
-        controls = self.stops.union(*dataclasses.astuple(self.template))
+        blank = [(role, "MESSAGE") for role, _ in _SAMPLE]
+        controls = ends.union(self._whole(blank), self._whole(blank[:2], thinking=True))
         described = json.loads(self._backend.to_str()) | {"truncation": None, "padding": None}
         for token in described["added_tokens"]:
             token["special"] |= token["id"] in controls and not token["content"].isspace()
-        self._plain = tokenizers.Tokenizer.from_str(json.dumps(described))
-        self._plain.encode_special_tokens = True
+        self._plain = _plain(described)
+        if not self._adds_up():  # SentencePiece puts a space before a text, which a message within a chat lacks.
+            self._plain = _plain(json.loads(json.dumps(described), object_hook=_without_prefix))
+            if not self._adds_up():
+                raise UserError(
+                    f"The chat template of {wrapped.name_or_path} cannot be built a turn at a time: its tokens run "
+                    "across the edges of a message, or it writes a turn differently later on. Use another model."
+                )
+        self.template = self._cut_template()
+        self.end_of_turn = self.template.before_user[0]
+        self.stops = frozenset({self.end_of_turn, *ends})
 
     @classmethod
     def load(cls, folder: Path) -> "Tokenizer":
-        if not (folder / "tokenizer.json").exists():
+        if not any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
             raise UserError(f"{folder} has no tokenizer.json. Save the model's tokenizer beside its weights.")
-        is_a_model, has_settings = (folder / "config.json").exists(), (folder / _GENERATION).exists()
         try:
             # A model's config may choose a class that builds its tokenizer otherwise than tokenizer.json says.
+            is_a_model = (folder / "config.json").exists()
             kind = transformers.AutoTokenizer if is_a_model else transformers.PreTrainedTokenizerFast
-            wrapped, ends = kind.from_pretrained(folder, trust_remote_code=False), None
-            if is_a_model or has_settings:
-                source = _GENERATION if has_settings else "config.json"
-                ends = transformers.GenerationConfig.from_pretrained(folder, source).eos_token_id
+            wrapped, ends = kind.from_pretrained(folder, trust_remote_code=False), end_tokens(folder)
         except Exception as error:  # tokenizers raises no narrower kind.
             raise UserError(
                 f"Cannot read the tokenizer or the generation settings in {folder} ({str(error)[:200]}). "
                 "If a file there is a Git LFS pointer, run `git lfs pull`."
             ) from error
-        return cls(wrapped, [ends] if isinstance(ends, int) else ends or ())
+        return cls(wrapped, ends)
 
     def save(self, folder: Path) -> None:
         self.wrapped.save_pretrained(folder)
@@ -104,21 +116,66 @@ class Tokenizer:
         thinking = self._cut("system", "user", thinking=True)[-1]
         return dataclasses.replace(template, before_thinking=thinking, think_marks=marks)
 
+    def _adds_up(self) -> bool:
+        """Whether the template's pieces and the messages, tokenised apart, give the ids of the whole chat."""
+        try:
+            it = self._cut_template()
+        except LookupError:
+            return False
+        later = (it.before_assistant, it.before_user) * 2
+        for chat, first in ((_SAMPLE, (it.before_system, it.before_first_user)), (_SAMPLE[1:], (it.before_lone_user,))):
+            runs = (piece + self.encode(text) for piece, (_, text) in zip((*first, *later), chat, strict=True))
+            if sum(runs, ()) + it.before_generation != self._whole(chat):
+                return False
+        return True
+
     def _cut(self, *roles: str, thinking: bool = False) -> list[Tokens]:
-        """The tokens before, between and after messages with these roles."""
-        messages = [{"role": role, "content": f"MESSAGE{index}"} for index, role in enumerate(roles)]
+        """The tokens before, between and after messages with these roles, as they are within the whole chat."""
+        chat = [(role, f"MESSAGE{index}") for index, role in enumerate(roles)]
+        rest, pieces = self._whole(chat, thinking), []
+        for own in (self.encode(text) for _, text in chat):
+            if (at := next((at for at in range(len(rest)) if rest[at : at + len(own)] == own), None)) is None:
+                raise LookupError("A message shares a token with the template.")
+            pieces.append(rest[:at])
+            rest = rest[at + len(own) :]
+        return [*pieces, rest]
+
+    def _whole(self, chat: Sequence[tuple[str, str]], thinking: bool = False) -> Tokens:
+        messages = [{"role": role, "content": text} for role, text in chat]
         try:
             text = self.wrapped.apply_chat_template(
                 messages, tokenize=False, add_generation_prompt=True, enable_thinking=thinking
             )
         except (ValueError, jinja2.TemplateError):
             text = ""
-        if not thinking and text.rstrip().endswith(OPEN_THOUGHT):  # This template always thinks, so it thinks nothing.
-            text += f"\n{CLOSE_THOUGHT}\n\n"
-        pieces = re.split(r"MESSAGE\d+", text)
-        if len(pieces) != len(roles) + 1:
+        if not all(content in text for _, content in chat):
             raise UserError(
                 f"The tokenizer of {self.wrapped.name_or_path} has no chat template with a system turn. "
                 "Use an instruction-tuned model."
             )
-        return [tuple(self._backend.encode(piece, add_special_tokens=False).ids) for piece in pieces]
+        if not thinking and text.rstrip().endswith(OPEN_THOUGHT):  # This template always thinks, so it thinks nothing.
+            text += f"\n{CLOSE_THOUGHT}\n\n"
+        return tuple(self.wrapped.encode(text, add_special_tokens=False))
+
+
+def end_tokens(folder: Path) -> list[int]:
+    """Those at which transformers stops the model in `folder`."""
+    source = next((name for name in (_GENERATION, "config.json") if (folder / name).exists()), None)
+    ends = transformers.GenerationConfig.from_pretrained(folder, source).eos_token_id if source else None
+    return [ends] if isinstance(ends, int) else ends or []
+
+
+def _plain(described: dict[str, Any]) -> tokenizers.Tokenizer:
+    backend = tokenizers.Tokenizer.from_str(json.dumps(described))
+    backend.encode_special_tokens = True
+    return backend
+
+
+def _without_prefix(part: dict[str, Any]) -> dict[str, Any]:
+    """A part of tokenizer.json, less the space that it would put before a text."""
+    changes = {
+        "Metaspace": {"prepend_scheme": "never"},
+        "ByteLevel": {"add_prefix_space": False},
+        "Prepend": {"type": "Sequence", "normalizers": []},
+    }
+    return part | changes.get(part.get("type", ""), {})

@@ -49,6 +49,21 @@ def test_logits_match_transformers(saved):
     np.testing.assert_allclose(our_logits(saved[0]), saved[1], atol=1e-4)
 
 
+def test_fused_experts_are_read_into_their_shards(tmp_path):
+    sizes = MIXTURE | {"num_experts": 4, "moe_intermediate_size": 32}  # Square, so that a transposed read would fit.
+    save_random(tmp_path / "apart", "qwen3_moe", False, sizes)
+    save_random(tmp_path / "fused", "qwen3_moe", False, sizes, save_original_format=False)
+    assert any("gate_up_proj" in name for name in export.read(tmp_path / "fused/model.safetensors"))
+    model, variables = models.load_pretrained(tmp_path / "apart")
+    mesh = jax.sharding.Mesh(jax.devices()[:2], "x")
+
+    def by_rows(shapes):
+        return jax.tree.map(lambda it: jax.NamedSharding(mesh, jax.P(*[None, None, "x"] * (it.ndim == 4))), shapes)
+
+    fused = pretrained.load_params(tmp_path / "fused", model, "float32", by_rows)
+    jax.tree.map(np.testing.assert_array_equal, fused, variables["params"])
+
+
 def test_transformers_reads_an_export_as_the_model_that_it_saved(saved, tmp_path):
     model, variables = models.load_pretrained(saved[0])
     shape = model.shape

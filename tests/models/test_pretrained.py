@@ -72,6 +72,13 @@ def test_sharded_weights_and_the_older_rope_layout(tmp_path):
     np.testing.assert_allclose(our_logits(tmp_path), expected, atol=1e-4)
 
 
+@pytest.mark.parametrize("layout", ["qwen3", "qwen2", "llama"])
+def test_an_entry_that_a_config_leaves_out_has_transformers_default(tmp_path, layout):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": layout, "num_attention_heads": 64}))
+    ours, theirs = hub.read_architecture(tmp_path), transformers.AutoConfig.from_pretrained(tmp_path)
+    assert (ours.kv_heads, ours.rope_theta) == (theirs.num_key_value_heads, theirs.rope_parameters["rope_theta"])
+
+
 def test_a_tied_model_loads_with_its_head_and_an_untied_one_needs_it(tmp_path):
     expected = save_random(tmp_path)
     edit_config(tmp_path, tie_word_embeddings=False)
@@ -154,9 +161,11 @@ def test_other_base_weights_of_the_same_shape_are_noticed(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"rope_parameters": {"rope_type": "yarn"}}, "no 'factor' entry"),
+        ({"rope_parameters": {"rope_type": "yarn"}}, "factor"),
         ({"model_type": "qwen3_moe", "mlp_only_layers": [0]}, "dense layers among its experts"),
-        ({"rope_scaling": {"type": "linear"}}, "linear RoPE scaling"),
+        ({"rope_parameters": {"type": "linear", "factor": 2.0}}, "linear RoPE scaling"),
+        ({"rope_scaling": {"type": "yarn", "factor": 2.0}}, "drops the rope_theta"),
+        ({"is_causal": False}, "not causal"),
         ({"model_type": "gpt2"}, "'gpt2' model"),
         ({"use_sliding_window": True}, "sliding-window"),
         ({"intermediate_size": 64}, "does not match"),
