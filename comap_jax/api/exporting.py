@@ -1,6 +1,7 @@
 """Writes a round as Hugging Face folders, with all else that is needed to act as it does."""
 
 import dataclasses
+import hashlib
 import json
 import pathlib
 import shutil
@@ -14,7 +15,10 @@ from comap_jax.data.prompts import Prompting
 from comap_jax.errors import UserError
 from comap_jax.models import export, hub, pretrained, qwen3
 from comap_jax.models.roles import POLICY, ROLES, weights_of
+from comap_jax.models.tokenizer import end_tokens
 
+_ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
+_MODEL_FILES = ("config.json", "model.safetensors")
 _CARD = """---
 library_name: {library}
 pipeline_tag: text-generation
@@ -46,10 +50,12 @@ def check_destination(folder: pathlib.Path, overwrite: bool) -> None:
 
 
 def write(trained: Trained, folder: pathlib.Path, merge: bool) -> None:
-    """The folder appears whole or not at all. One that exists is replaced: see `check_destination`."""
+    """The folder appears whole or not at all. In an earlier export, only the files that it wrote are replaced."""
     if trained.experiment.model.endpoint:
         raise UserError("This run's model is an endpoint, so it has no weights to export.")
     adapters = bool(trained.backbone.model.lora) and not merge
+    for role in ROLES if adapters else ():
+        _check_adapter_stops(trained, role)
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".export-", dir=folder.parent) as scratch:
         new = pathlib.Path(scratch, "new")
@@ -59,17 +65,56 @@ def write(trained: Trained, folder: pathlib.Path, merge: bool) -> None:
             _write_companions(trained, role, new / role, adapters)
         export.write(new / POLICY / "head.safetensors", trained.weights[POLICY]["head"])
         (new / "config.gin").write_text(trained.config, encoding="utf-8")
-        _write_json(new / MANIFEST, _manifest(trained, adapters))
-        if folder.exists():
-            shutil.move(folder, pathlib.Path(scratch, "old"))
-        new.rename(folder)
+        files = {path.relative_to(new).as_posix(): _digest(path) for path in sorted(new.rglob("*")) if path.is_file()}
+        _write_json(new / MANIFEST, _manifest(trained, adapters) | {"files": files})
+        if (folder / MANIFEST).exists():
+            _replace(folder, new, [*files])
+        else:
+            new.rename(folder)
+
+
+def _replace(folder: pathlib.Path, new: pathlib.Path, names: list[str]) -> None:
+    manifest = hub.read_json(folder / MANIFEST)
+    if (written := manifest.get("files")) is None:  # The first releases kept no list.
+        own, other = (_ADAPTER_FILES, _MODEL_FILES) if manifest.get("adapters") else (_MODEL_FILES, _ADAPTER_FILES)
+        listed = [it for it in names if it.rpartition("/")[2] not in other] + [
+            f"{role}/{it}" for role in ROLES for it in own
+        ]
+        written = {name: _digest(folder / name) for name in listed if (folder / name).is_file()}
+    there = [path.relative_to(folder).as_posix() for part in (".", *ROLES) for path in (folder / part).glob("*")]
+    ours = {name for name in there if name in written and _digest(folder / name) == written[name]}
+    # Weights of the other kind would be loaded with the new ones, or in their place.
+    in_the_way = {*names, *(f"{role}/{it}" for role in ROLES for it in (*_ADAPTER_FILES, *_MODEL_FILES))}
+    if theirs := sorted(in_the_way.intersection(there) - ours):
+        raise UserError(f"{folder / theirs[0]} is not as the export wrote it. Move it away, or choose a new folder.")
+    for name in (MANIFEST, *ours):  # Without its manifest, a folder that is half replaced cannot be loaded.
+        (folder / name).unlink()
+    for name in (*names, MANIFEST):
+        (folder / name).parent.mkdir(exist_ok=True)
+        shutil.move(new / name, folder / name)
+
+
+def _digest(path: pathlib.Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _check_adapter_stops(trained: Trained, role: str) -> None:
+    """PEFT takes the end tokens from the base model, and ignores those in an adapter's folder."""
+    base, end = trained.experiment.model.of(role).pretrained, trained.tokenizer.end_of_turn
+    if base and end not in end_tokens(hub.locate(base)):
+        raise UserError(
+            f"{base} does not stop at {trained.tokenizer.decode((end,))}, the end token of a turn, so an adapter over "
+            "it would write on. Export with --merge."
+        )
 
 
 def _write_adapters(trained: Trained, role: str, folder: pathlib.Path) -> None:
     settings, adapters = trained.experiment.model.of(role), weights_of(role, trained.weights)["lora"]
     assert settings.lora and settings.pretrained
+    base = str(hub.locate(settings.pretrained).resolve()) if _is_local(settings.pretrained) else settings.pretrained
     export.write(folder / "adapter_model.safetensors", export.adapter_tensors(adapters))
-    _write_json(folder / "adapter_config.json", export.adapter_config(settings.lora, adapters, settings.pretrained))
+    _write_json(folder / "adapter_config.json", export.adapter_config(settings.lora, adapters, base))
 
 
 def _write_model(trained: Trained, role: str, folder: pathlib.Path) -> None:
@@ -88,7 +133,8 @@ def _write_model(trained: Trained, role: str, folder: pathlib.Path) -> None:
         shape = dataclasses.replace(model.shape, vocabulary=trained.tokenizer.size)
         config = export.model_config(shape, trained.experiment.prompting.sampling_length)
     export.write(folder / "model.safetensors", export.model_tensors(params, config["vocab_size"]))
-    _write_json(folder / "config.json", config | {"dtype": "float32"})
+    # Converters and some servers read the end tokens here, and not in generation_config.json.
+    _write_json(folder / "config.json", config | {"dtype": "float32", "eos_token_id": sorted(trained.tokenizer.stops)})
 
 
 def _write_companions(trained: Trained, role: str, folder: pathlib.Path, adapters: bool) -> None:
@@ -97,7 +143,7 @@ def _write_companions(trained: Trained, role: str, folder: pathlib.Path, adapter
     base = experiment.model.of(role).pretrained
     card = _CARD.format(
         library="peft" if adapters else "transformers",
-        base=f"base_model: {base}\n" if base and not pathlib.Path(base).exists() else "",
+        base=f"base_model: {base}\n" if base and not _is_local(base) else "",
         title=role.replace("_", " "),
         env=experiment.env.name,
         round=trained.round,
@@ -105,6 +151,10 @@ def _write_companions(trained: Trained, role: str, folder: pathlib.Path, adapter
         thinks=experiment.prompting.think_block and role == POLICY,
     )
     (folder / "README.md").write_text(card, encoding="utf-8")
+
+
+def _is_local(name: str) -> bool:
+    return pathlib.Path(name).expanduser().is_dir()
 
 
 def _reply(prompting: Prompting) -> str:

@@ -1,6 +1,7 @@
 """The oracles are transformers and PEFT."""
 
 import json
+import types
 
 import jax
 import numpy as np
@@ -8,10 +9,11 @@ import pytest
 
 import comap_jax
 from comap_jax import envs
-from comap_jax.api import trained
+from comap_jax.api import exporting, trained
 from comap_jax.cli.main import main
 from comap_jax.data.prompts import flatten
 from comap_jax.data.shards import Trajectories
+from comap_jax.experiment.settings import Model
 from comap_jax.models.execution import Execution
 from comap_jax.models.roles import ROLES
 from tests.cli.running import comap
@@ -120,3 +122,31 @@ def test_a_folder_is_never_overwritten_unasked(run, tmp_path, capsys):
     (folder / "comap.json").write_text(json.dumps(manifest | {"format_version": 2}))
     with pytest.raises(comap_jax.UserError, match="has format 2"):
         comap_jax.load_agent(folder)
+
+
+@pytest.mark.parametrize("listed", [True, False], ids=["with a list of files", "of the first releases"])
+def test_an_overwrite_replaces_only_what_the_export_wrote(run, tmp_path, capsys, listed):
+    folder = exported(run, tmp_path / "out", "--round", "0")
+    manifest, weights = json.loads((folder / "comap.json").read_text()), folder / "policy/model.safetensors"
+    (folder / "comap.json").write_text(json.dumps(manifest | ({} if listed else {"files": None})))
+    before, own = weights.read_bytes(), [folder / it for it in (".git/HEAD", "NOTES.md", "policy/LICENSE")]
+    for path in own:
+        path.parent.mkdir(exist_ok=True)
+        path.write_text("mine")
+    exported(run, folder, "--overwrite")
+    assert weights.read_bytes() != before and [path.read_text() for path in own] == ["mine"] * 3
+    for name in ("world_model/README.md", "policy/adapter_config.json"):
+        (folder / name).write_text("mine")
+        assert main(["export", str(run), "--output", str(folder), "--overwrite"]) == 2
+        assert name in capsys.readouterr().err and (folder / name).read_text() == "mine"
+
+
+@pytest.mark.parametrize("file", ["config.json", "generation_config.json"])
+def test_an_adapter_is_refused_if_its_base_would_write_past_the_end_of_a_turn(bench, tmp_path, file):
+    model = Model(pretrained=str(tmp_path))
+    it = types.SimpleNamespace(experiment=types.SimpleNamespace(model=model), tokenizer=bench.tokenizer)
+    (tmp_path / file).write_text(json.dumps({"eos_token_id": [0, bench.tokenizer.end_of_turn]}))
+    exporting._check_adapter_stops(it, "policy")
+    (tmp_path / file).write_text(json.dumps({"eos_token_id": 0}))
+    with pytest.raises(comap_jax.UserError, match="--merge"):
+        exporting._check_adapter_stops(it, "policy")
