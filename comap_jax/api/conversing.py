@@ -1,6 +1,7 @@
 """An agent and its world model as two chat models. A conversation is the whole of a game so far."""
 
 import collections
+import copy
 import hashlib
 import json
 from collections.abc import Sequence
@@ -9,12 +10,14 @@ from typing import Any, NamedTuple
 from comap_jax.api.inference import Game, Loaded
 from comap_jax.api.trained import Trained
 from comap_jax.data.actions import split_reply
-from comap_jax.data.episode import UNKNOWN
+from comap_jax.data.conversations import briefed
+from comap_jax.data.episode import UNKNOWN, Step
 from comap_jax.errors import UserError
 from comap_jax.rollout.dispatcher import Dispatcher
 from comap_jax.rollout.scheduler import Slot
+from comap_jax.rollout.transcript import Transcript
 
-_KEPT_GAMES_A_SLOT = 8
+_KEPT_GAMES_A_SLOT = 16
 
 
 class Reply(NamedTuple):
@@ -31,19 +34,37 @@ class Conversations(Loaded):
         if trained.experiment.sees_the_future:
             raise UserError("This agent tries actions in the real game, so it runs only under `comap eval`.")
         super().__init__(trained, slots := trained.experiment.batching.slots)
-        self.dispatcher = Dispatcher(self._samplers, slots)
-        #: Games that await a reply, by a digest of their texts. An agent's plan and thoughts are in no message.
+        self.dispatcher, self.tokenizer = Dispatcher(self._samplers, slots), trained.tokenizer
+        #: The agent's own games as each decision left them, since its plan and thoughts are in no message.
         self._kept, self._most_kept = collections.OrderedDict[bytes, Game](), _KEPT_GAMES_A_SLOT * slots
+        self._own_system = trained.experiment.prompting.policy_system.replace(
+            "{instructions}", trained.language.instructions
+        )
 
-    async def act(self, slot: Slot, texts: Sequence[str], task: str, **decoding: float) -> Reply:
-        if game := self._kept.pop(_digest(task, texts[:-1]), None):
-            game.observe(texts[-1])
+    async def act(self, slot: Slot, texts: Sequence[str], task: str, system: str = "", **decoding: float) -> Reply:
+        """The reply depends on the request alone: a game that is no longer kept is decided again from its start."""
+        system = "" if system.strip() == self._own_system.strip() else system
+        digest, keys = hashlib.sha256(json.dumps([task, system, decoding], sort_keys=True).encode()), []
+        for text in texts:
+            digest.update(json.dumps(text).encode())
+            keys.append(digest.digest())
+        # Each even place in `texts` is an observation, on which a decision follows.
+        at = next((at for at in range(len(texts) - 3, -1, -2) if keys[at] in self._kept), None)
+        if at is None:
+            at, game = 0, self._replayed(texts[:1], task, system)
+            await self._decide(slot, game, **decoding)
         else:
-            game = self._replayed(texts, task)
-        step = await self._decide(slot, game, **decoding)
-        self._kept[_digest(task, [*texts, step.action.text])] = game
-        if len(self._kept) > self._most_kept:
-            self._kept.popitem(last=False)
+            game = self._kept[keys[at]]
+        while True:
+            self._keep(keys[at], game)
+            if at + 1 == len(texts) or not game.last or game.last.action.text != texts[at + 1]:
+                break
+            (game := self._copied(game)).observe(texts[(at := at + 2)])
+            await self._decide(slot, game, **decoding)
+        if at + 1 < len(texts):  # Some of these actions are not its own, so it had no plan or thought for them.
+            await self._decide(slot, game := self._replayed(texts, task, system), **decoding)
+        step = game.last
+        assert step
         written = {name: getattr(step, name).text for name in ("draft", "prediction", "reflection", "refined")}
         gate = {"p": None if step.p == UNKNOWN else step.p, "revised": bool(step.revised)}
         return Reply(step.action.text, written | gate, split_reply(step.draft.text).thought)
@@ -52,9 +73,28 @@ class Conversations(Loaded):
         seen = await self._foresee(slot, self._replayed(texts[:-1], ""), texts[-1])
         return Reply(seen.text, {"reward": seen.reward, "done": seen.done, "success": seen.success})
 
-    def _replayed(self, texts: Sequence[str], task: str) -> Game:
-        return self._begin(texts[0], task, list(zip(texts[1::2], texts[2::2], strict=True)))
+    def _keep(self, key: bytes, game: Game) -> None:
+        self._kept[key] = game
+        self._kept.move_to_end(key)
+        if len(self._kept) > self._most_kept:
+            self._kept.popitem(last=False)
 
+    def _copied(self, game: Game) -> Game:
+        """Several clients may go on from one game."""
+        other, shared = copy.copy(game), (self._actor.prompts, game.transcript.language)
+        other.transcript = game.transcript.fork()
+        other.transcript.scratch = copy.deepcopy(game.transcript.scratch, {id(it): it for it in shared})
+        return other
 
-def _digest(task: str, texts: Sequence[str]) -> bytes:
-    return hashlib.sha256(json.dumps([task, *texts]).encode()).digest()
+    def _replayed(self, texts: Sequence[str], task: str, system: str = "") -> Game:
+        prompts, language = self._actor.prompts, self._actor.language
+        try:
+            opening = briefed(system, language.opening(texts[0]))
+            transcript = Transcript(prompts, language, task, opening, prepared=True)
+            for action, reply in zip(texts[1::2], texts[2::2], strict=True):
+                transcript.record(Step(prompts.action(action)), reply)
+            if language.judges_success and not self._actor.predicts_endings:
+                language.solved(opening, transcript.beliefs.known)
+        except Exception as error:  # A user's language may fail in any way on text that its game never writes.
+            raise UserError(f"The game's language cannot read this opening or its replies ({error!r}).") from error
+        return Game(transcript)

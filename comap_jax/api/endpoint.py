@@ -16,9 +16,20 @@ from starlette.requests import ClientDisconnect
 
 from comap_jax.api.conversing import Conversations, Reply
 from comap_jax.errors import UserError
+from comap_jax.models.tokenizer import Tokenizer
 
 AGENT, WORLD_MODEL = "agent", "world_model"
 _MOST_BYTES, _MOST_MESSAGES, _MOST_WAITING = 2**20, 1024, 1024
+_WITHOUT_EFFECT = {"metadata", "store", "stream_options", "service_tier", "parallel_tool_calls"}
+_WITHOUT_EFFECT |= {"prompt_cache_key", "safety_identifier"}
+#: The values with which these fields ask for nothing.
+_NEUTRAL: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(("logprobs", "top_logprobs", "frequency_penalty", "presence_penalty"), (0,)),
+    **dict.fromkeys(("n", "repetition_penalty"), (1,)),
+    "tool_choice": ("none", "auto"),
+    "response_format": ({"type": "text"},),
+    "modalities": (["text"],),
+}
 
 
 class _Part(pydantic.BaseModel):
@@ -29,13 +40,15 @@ class _Part(pydantic.BaseModel):
 class _Message(pydantic.BaseModel):
     role: Literal["system", "developer", "user", "assistant"]
     content: str | list[_Part]
+    tool_calls: list[Any] | None = pydantic.Field(None, max_length=0)
+    function_call: None = None
 
     @property
     def text(self) -> str:
         return self.content if isinstance(self.content, str) else "".join(part.text for part in self.content)
 
 
-class _Chat(pydantic.BaseModel):
+class _Chat(pydantic.BaseModel, extra="allow"):
     model: str
     messages: list[_Message] = pydantic.Field(min_length=1, max_length=_MOST_MESSAGES)
     temperature: float | None = pydantic.Field(None, ge=0, le=2)
@@ -43,12 +56,24 @@ class _Chat(pydantic.BaseModel):
     user: str | None = None
     seed: int | None = None
     stream: bool | None = False
-    n: Literal[1] | None = 1
-    logprobs: Literal[False] | None = False
-    tools: list[Any] | None = pydantic.Field(None, max_length=0)
+    stop: str | list[str] | None = None
+    max_tokens: int | None = pydantic.Field(None, ge=1)
+    max_completion_tokens: int | None = pydantic.Field(None, ge=1)
+
+    def check(self) -> None:
+        """Refuses a field that would change the answer, and that nothing here honours."""
+        given = dict(self.model_extra or {})
+        if self.model == WORLD_MODEL and self.temperature:
+            given["temperature"] = self.temperature
+        for name, value in given.items():
+            if name not in _WITHOUT_EFFECT and value not in (None, [], {}, *_NEUTRAL.get(name, ())):
+                raise HTTPException(400, f"{name[:80]}: {self.model} does not support it. Leave it out.")
+
+    def system(self) -> str:
+        return self.messages[0].text if self.messages[0].role in ("system", "developer") else ""
 
     def texts(self) -> list[str]:
-        """The agent has a system message of its own. The world model's is the opening."""
+        """The world model's system message is the opening."""
         has_system = self.messages[0].role in ("system", "developer")
         roles = [message.role for message in self.messages[has_system:]]
         if roles != ["user", "assistant"] * (len(roles) // 2) + ["user"]:
@@ -96,11 +121,11 @@ def application(conversations: Conversations, key: str) -> FastAPI:
         if chat.model == AGENT:
             task = "/".join(str(it) for it in (chat.user, chat.seed) if it is not None)
             decoding = chat.model_dump(include={"temperature", "top_p"}, exclude_none=True)
-            job = functools.partial(conversations.act, texts=chat.texts(), task=task, **decoding)
+            job = functools.partial(conversations.act, texts=chat.texts(), task=task, system=chat.system(), **decoding)
         else:
             job = functools.partial(conversations.predict, texts=chat.texts())
         try:
-            return _response(chat, await asyncio.wrap_future(dispatcher.submit(job)))
+            return _response(chat, await asyncio.wrap_future(dispatcher.submit(job)), conversations.tokenizer)
         except UserError as error:
             raise HTTPException(400, str(error)) from error
 
@@ -125,20 +150,25 @@ async def _read(request: Request) -> _Chat:
         raise HTTPException(400, f"{'.'.join(map(str, first['loc'])) or 'The request'}: {first['msg']}.") from error
     if chat.model not in (AGENT, WORLD_MODEL):
         raise HTTPException(404, f"There is no model {chat.model[:80]!r}. Choose {AGENT} or {WORLD_MODEL}.")
+    chat.check()
     return chat
 
 
-def _response(chat: _Chat, reply: Reply) -> Response:
+def _response(chat: _Chat, reply: Reply, tokenizer: Tokenizer) -> Response:
     """An action is known only once the gate has chosen, so a stream has one chunk."""
-    message = {"role": "assistant", "content": reply.text} | (
-        {"reasoning_content": reply.thought} if reply.thought else {}
-    )
+    text, most = reply.text, chat.max_completion_tokens or chat.max_tokens
+    stops = filter(None, [chat.stop] if isinstance(chat.stop, str) else chat.stop or ())
+    text = text[: min((text.index(stop) for stop in stops if stop in text), default=None)]
+    if cut := len(ids := tokenizer.encode(text)) > (most or len(ids)):
+        text = tokenizer.decode(ids[:most])
+    reason = "length" if cut else "stop"
+    message = {"role": "assistant", "content": text} | ({"reasoning_content": reply.thought} if reply.thought else {})
     completion = {
         "id": f"chatcmpl-{secrets.token_hex(12)}",
         "object": "chat.completion.chunk" if chat.stream else "chat.completion",
         "created": int(time.time()),
         "model": chat.model,
-        "choices": [{"index": 0, "delta" if chat.stream else "message": message, "finish_reason": "stop"}],
+        "choices": [{"index": 0, "delta" if chat.stream else "message": message, "finish_reason": reason}],
         "comap": reply.details,
     }
     if chat.stream:

@@ -2,8 +2,11 @@
 
 import asyncio
 import concurrent.futures
+import dataclasses
+import functools
 import http.client
 import json
+import random
 import socket
 import urllib.parse
 
@@ -13,7 +16,10 @@ import pytest
 import comap_jax
 from benchmarks import serving
 from comap_jax import envs
+from comap_jax.api import trained
+from comap_jax.api.conversing import Conversations
 from comap_jax.cli.main import main
+from comap_jax.data.episode import Step
 from tests.cli.running import start
 
 on_one_server = pytest.mark.xdist_group("serving")
@@ -33,6 +39,45 @@ def test_a_batched_agent_takes_the_actions_that_evaluation_recorded(run):
             agent.act(games)
         for game, step in zip(games, steps, strict=True):
             game.observe(step.observation.text)
+
+
+class Recalls:
+    """An agent whose action shows all that it has noted, and the opening that it read."""
+
+    async def decide(self, turn):
+        turn.scratch.setdefault("seen", []).append(turn.history.latest)
+        return Step(turn.history.prompts.action("/".join(turn.scratch["seen"])))
+
+
+def conversing(run, language=None, **actor):
+    it = Conversations(trained.load(run, language=language))
+    it._actor = dataclasses.replace(it._actor, **actor)
+    return it, lambda job, *texts, **more: it._run(functools.partial(job, texts=texts, **more)).text
+
+
+@pytest.mark.parametrize("kept", [1, 3, 100])
+def test_a_client_gets_the_same_actions_whatever_others_play_and_the_server_forgets(run, kept):
+    (it, ask), rng = conversing(run, agent=Recalls()), random.Random(0)
+    it._most_kept, games = kept, [[] for _ in range(8)]
+    for texts in rng.choices(games, k=40):
+        texts.append(rng.choice("ab"))
+        texts.append(ask(it.act, *texts, task=""))
+        assert texts[-1] == "/".join(texts[::2])
+    assert ask(it.act, "a", "not its own", "b", task="") == "b"
+    assert ask(it.act, "a", task="", system="Be kind.") == "Be kind.\n\na"
+
+
+def test_an_opening_that_the_language_cannot_parse_is_answered_or_refused(run):
+    it, ask = conversing(run, predicts_endings=False)
+    assert isinstance(ask(it.predict, "Hello.", "go sink"), str)
+
+    class Brittle(envs.Language):
+        def solved(self, opening, known):
+            return opening.split("Task: ")[1] in known
+
+    it, ask = conversing(run, Brittle(), predicts_endings=False)
+    with pytest.raises(comap_jax.UserError, match="cannot read this opening"):
+        ask(it.predict, "Hello.", "go sink")
 
 
 @pytest.fixture(scope="module")
@@ -62,6 +107,10 @@ def misbehave(url):
         (chat | {"model": "world_model"}, (), 400, "system message"),
         (chat | {"temperature": -1}, (), 400, "temperature"),
         (chat | {"n": 2}, (), 400, "n: "),
+        (chat | {"logit_bias": {"1": 5}}, (), 400, "logit_bias: "),
+        (chat | {"top_k": 5}, (), 400, "top_k: "),
+        (chat | {"response_format": {"type": "json_object"}}, (), 400, "response_format: "),
+        (chat | {"n": 1, "presence_penalty": 0.0, "tools": [], "store": True}, (), 200, ""),
         (b"", {"Content-Length": str(2**30)}, 413, "at most"),
         (iter([b" " * (2**20 + 1)]), (), 413, "at most"),
         (chat, {"Host": "example.com"}, 403, "localhost"),
@@ -107,6 +156,10 @@ def test_a_conversation_that_it_never_saw_goes_on_and_the_world_model_answers(ru
     reply = ask("agent", "user assistant user", user=episode.task)
     assert reply.choices[0].message.content == second.action.text
     assert (reply.comap["draft"], reply.comap["prediction"]) == (second.draft.text, second.prediction.text)
+    action = second.action.text
+    (cut,) = ask("agent", "user assistant user", user=episode.task, max_tokens=1).choices
+    assert (cut.message.content, cut.finish_reason) == (action.split()[0], "length" if " " in action else "stop")
+    assert not ask("agent", "user assistant user", user=episode.task, stop=action[0]).choices[0].message.content
     (chunk,) = ask("world_model", "system user assistant user", stream=True)
     assert chunk.choices[0].delta.content == second.action_prediction.text
 
