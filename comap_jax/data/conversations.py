@@ -177,7 +177,7 @@ def _success(fields: _Fields) -> bool:
     if stated is not None:
         return stated
     rewards = fields.get("rewards")
-    reward = fields.get("reward", fields.get("score", sum(rewards) if _are_rewards(rewards) else 1))
+    reward: Any = fields.get("reward", fields.get("score", sum(rewards) if _are_rewards(rewards) else 1))
     if not _are_rewards([reward]) or not (reward <= 0 or reward == 1):
         raise ValueError(f'a "reward" or "score" of {str(reward)[:40]} may or may not be a win. Add "success"')
     return reward == 1

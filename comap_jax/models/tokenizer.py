@@ -173,7 +173,7 @@ def _plain(described: dict[str, Any]) -> tokenizers.Tokenizer:
 
 def _without_prefix(part: dict[str, Any]) -> dict[str, Any]:
     """A part of tokenizer.json, less the space that it would put before a text."""
-    changes = {
+    changes: dict[str, dict[str, Any]] = {
         "Metaspace": {"prepend_scheme": "never"},
         "ByteLevel": {"add_prefix_space": False},
         "Prepend": {"type": "Sequence", "normalizers": []},
