@@ -152,9 +152,10 @@ def _resolved(path: Path) -> dict[str, Any]:
         config: dict[str, Any] = transformers.CONFIG_MAPPING[layout].from_dict(copy.deepcopy(given)).to_dict()
     except Exception as error:  # Its checks raise many kinds.
         raise UserError(f"transformers cannot read {path}: {' '.join(str(error).split())}") from error
-    read = config["rope_parameters"]
-    stated = {it["rope_theta"] for it in (given, given.get("rope_parameters") or {}) if it.get("rope_theta")}
-    if stated and read.get("rope_theta") not in stated:
+    if not (isinstance(theta := config["rope_parameters"].get("rope_theta"), int | float) and 0 < theta < math.inf):
+        raise UserError(f"The rope_theta in {path} must be a number above 0, not {theta!r}.")
+    stated = [it["rope_theta"] for it in (given, given.get("rope_parameters") or {}) if it.get("rope_theta")]
+    if stated and theta not in stated:
         raise UserError(
             f"{path} has a rope_scaling, for which transformers drops the rope_theta in its rope_parameters. "
             "Move the entries of rope_scaling into rope_parameters."

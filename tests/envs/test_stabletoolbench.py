@@ -246,3 +246,9 @@ def test_mistakes_are_named(started, server, tmp_path):
     ):
         with pytest.raises(UserError, match=cause):
             mistake()
+
+
+def test_two_training_queries_with_one_id_are_refused(started, tmp_path):
+    write(tmp_path / "mine.json", [query(7, "Is it warm?"), query(7, "Is it cold?")])
+    with pytest.raises(UserError, match="query_id 7"):
+        started(train_queries=str(tmp_path / "mine.json"))

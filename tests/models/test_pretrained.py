@@ -165,6 +165,7 @@ def test_other_base_weights_of_the_same_shape_are_noticed(tmp_path):
         ({"model_type": "qwen3_moe", "mlp_only_layers": [0]}, "dense layers among its experts"),
         ({"rope_parameters": {"type": "linear", "factor": 2.0}}, "linear RoPE scaling"),
         ({"rope_scaling": {"type": "yarn", "factor": 2.0}}, "drops the rope_theta"),
+        ({"rope_parameters": {"rope_theta": float("nan")}}, "rope_theta .* must be a number"),
         ({"is_causal": False}, "not causal"),
         ({"model_type": "gpt2"}, "'gpt2' model"),
         ({"use_sliding_window": True}, "sliding-window"),

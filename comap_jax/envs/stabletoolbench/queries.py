@@ -79,7 +79,11 @@ def load(data: Path, training: Path | None) -> Catalogue:
 
 def _read(path: Path, group: str) -> dict[str, Query]:
     try:
-        return {f"{group}/{entry['query_id']}": _query(entry) for entry in json.loads(path.read_bytes())}
+        read: dict[str, Query] = {}
+        for entry in json.loads(path.read_bytes()):
+            if read.setdefault(f"{group}/{entry['query_id']}", query := _query(entry)) != query:
+                raise ValueError(f"Two queries have the query_id {entry['query_id']}")
+        return read
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise UserError(f"Cannot read ToolBench queries from {path}: {error!r}") from error
 
