@@ -218,8 +218,9 @@ class Qwen3(nn.Module):
     def __call__(
         self, tokens: Int[Array, "batch length"], attention: Attention, cache: Any = None
     ) -> tuple[Hidden, Any]:
-        """The final hidden states, and the updated cache."""
-        x = self.execution.constrain(jnp.take(self.embedding, tokens, axis=0).astype(self.dtype), "rows")
+        """The final hidden states, and the updated cache. Padding is the token -1, and its states are zero."""
+        x = jnp.where(tokens[..., None] < 0, 0, jnp.take(self.embedding, tokens, axis=0))
+        x = self.execution.constrain(x.astype(self.dtype), "rows")
         x, cache = self.layers(x, attention, cache)
         return self.final_norm(x), cache
 
@@ -244,10 +245,13 @@ def token_logits(
 
 
 def merged(layers: Variables, adapters: Variables, lora: Lora) -> Variables:
-    """Stacked layers with their adapters added in. In less than float32, much of an adapter rounds away."""
-    scale = lora.alpha / lora.rank
+    """Layers, stacked or not, with their adapters added in. In less than float32, much of an adapter rounds away."""
+
+    def added(kernel: Array, a: Array, b: Array) -> Array:
+        return kernel + (b.mT * (lora.alpha / lora.rank)) @ a.mT
+
     return layers | {
-        name: layers[name] | {"kernel": layers[name]["kernel"] + (adapter["a"] @ adapter["b"]).mT * scale}
+        name: layers[name] | {"kernel": jax.tree.map(added, layers[name]["kernel"], adapter["a"], adapter["b"])}
         for name, adapter in adapters.items()
     }
 
