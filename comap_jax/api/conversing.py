@@ -81,7 +81,7 @@ class Conversations(Loaded):
 
     def _copied(self, game: Game) -> Game:
         """Several clients may go on from one game."""
-        other, shared = copy.copy(game), (self._actor.prompts, game.transcript.language)
+        other, shared = copy.copy(game), (self._actor.prompts, game.transcript.language, self._actor.language)
         other.transcript = game.transcript.fork()
         other.transcript.scratch = copy.deepcopy(game.transcript.scratch, {id(it): it for it in shared})
         return other

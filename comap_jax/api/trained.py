@@ -64,8 +64,7 @@ def load(
     if number is None:
         return from_export(pathlib.Path(run.path), experiment, config, language)
     if language is None:
-        (env := envs.make(experiment.env.name, **experiment.env.options)).close()
-        language = env.language
+        language = _of_the_game(experiment)
     if (tokenizer := tokenizer_files.saved_tokenizer(run.tokenizer)) is None:
         raise UserError(f"{run.tokenizer} is missing. Restore it from a copy.")
     digest = check_base(experiment.model, run.manifest()["revisions"][0].get("local_weights"))
@@ -73,6 +72,11 @@ def load(
     weights = run.checkpoints.weights(round_name(number), backbone.shapes, backbone.sampling_mesh)
     memories = run.memories(round_name(number))
     return Trained(experiment, config, number, tokenizer, language, backbone, weights, memories, digest)
+
+
+def _of_the_game(experiment: Experiment) -> Language:
+    (env := envs.make(experiment.env.name, **experiment.env.options)).close()
+    return env.language
 
 
 def _is_export(source: Workdir) -> bool:
@@ -112,7 +116,10 @@ def from_export(folder: pathlib.Path, experiment: Experiment, config: str, langu
         else:
             own = {"params": pretrained.load_params(folder / role, model, model.dtype)}
         weights[role] = own | {"head": head}
-    language = language or _language(manifest["language"])
+    if language is None:  # The models would read other openings than they were trained on, without the user's code.
+        stored = manifest["language"]
+        needs_code = any(it.get("own_opening") for it in (stored, *stored.get("parts", {}).values()))
+        language = _of_the_game(experiment) if needs_code else _language(stored)
     number, memories = manifest["round"], manifest["memories"]
     return Trained(experiment, config, number, tokenizer, language, backbone, weights, memories, digest)
 
@@ -121,7 +128,8 @@ def described(language: Language) -> dict[str, Any]:
     """Enough to rebuild one of our languages without its benchmark. Of any other, only the instructions are kept."""
     kind = type(language)
     if not kind.__module__.startswith(_OWN_LANGUAGES):
-        return {"name": "protocol:Language", "settings": {"instructions": language.instructions}}
+        settings = {"instructions": language.instructions, "lists_every_action": language.lists_every_action}
+        return {"name": "protocol:Language", "settings": settings, "own_opening": kind.opening is not Language.opening}
     name = f"{kind.__module__.removeprefix(_OWN_LANGUAGES)}:{kind.__name__}"
     if isinstance(language, MixedLanguage):
         return {"name": name, "parts": {key: described(part) for key, part in language.parts.items()}}

@@ -61,7 +61,7 @@ def build_parser() -> argparse.ArgumentParser:
     sub = score
     sub.add_argument("--round", metavar="N|best|latest", help="best is by the development split (default: latest)")
     sub.add_argument("--model", metavar="NAME|FOLDER", help="an untrained hub or local model, in place of a run")
-    sub.add_argument("--split", help="dev, or any split of the environment (default: Env.test_split)")
+    sub.add_argument("--split", help="held_out (or dev), or any split of the environment (default: Env.test_split)")
     sub.add_argument("--tasks", type=_at_least(1), metavar="N", help="play only this many tasks")
     sub.add_argument("--shots", type=_at_least(0), default=0, metavar="N", help="demonstrations to put in the prompt")
     sub.add_argument("--save", metavar="DIR", help="also write the scores and episodes to this new folder")

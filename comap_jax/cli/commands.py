@@ -65,7 +65,10 @@ def evaluate(arguments: argparse.Namespace) -> None:
     with RolloutContext(experiment) as context:
         split = arguments.split or experiment.env.test_split
         limit = arguments.tasks or (experiment.evaluation.test_tasks if split == experiment.env.test_split else None)
+        context.check_named(split)
         tasks = context.tasks(split)[:limit]
+        if source and number is not None and split != experiment.env.train_split:
+            context.check_unseen(dict.fromkeys(tasks, split))
         if source and number is None:
             it = trained.from_export(pathlib.Path(source.path), experiment, config, context.env.language)
             subject = Subject(it.tokenizer, it.backbone, it.weights, it.round, it.memories)

@@ -3,7 +3,6 @@
 import argparse
 import itertools
 import json
-import re
 import statistics
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -20,10 +19,8 @@ from comap_jax.evaluation.tables import markdown
 from comap_jax.experiment import configuration
 from comap_jax.files import locate, write_atomically
 from comap_jax.rollout.moves import Demonstration
-from comap_jax.run.demonstrations import read_demonstrations
+from comap_jax.run.demonstrations import HELD_OUT, read_demonstrations
 from comap_jax.world_models.agreement import exact_match
-
-_HELD_OUT = re.compile("dev|test|drafted|transitions|evaluation")
 
 
 def _is_mispredicted(step: Step) -> bool:
@@ -67,7 +64,7 @@ def show(arguments: argparse.Namespace) -> None:
 def export(arguments: argparse.Namespace) -> None:
     """By default, the real episodes that the run trained on, since the file may well be trained on again."""
     named = [arguments.split] if arguments.split else []
-    if not (splits := named or [it for it in runs.store_of(arguments.source).splits() if not _HELD_OUT.match(it)]):
+    if not (splits := named or [it for it in runs.store_of(arguments.source).splits() if not HELD_OUT.match(it)]):
         raise UserError(f"{arguments.source} has no training episodes. Name other ones with --split.")
     episodes = ((it, split) for split in splits for it in runs.episodes(arguments.source, split))
     _write((_exported(it) | {"split": split} for it, split in episodes if named or not it.imagined), arguments.output)
@@ -114,11 +111,16 @@ def import_(arguments: argparse.Namespace) -> None:
 
 
 def _converted(shown: Demonstration) -> dict[str, Any]:
+    def spelt(action: str) -> str:
+        return action if shown.prepared or split_reply(action).action == action else f"Action: {action}"
+
     turns = [
-        (thought, action, reply, taught is not None)
+        (thought, spelt(action), reply, taught is not None)
         for (taught, action, reply, _), thought in zip(shown.turns, shown.thoughts, strict=True)
     ]
-    return _record(shown.opening, turns, shown.success) | ({"verbatim": True} if shown.prepared else {})
+    details = {"verbatim": shown.prepared, "system": shown.briefing, "task": shown.origin[0], "split": shown.origin[1]}
+    outcomes = _outcomes([ending for *_, ending in shown.turns if ending], len(turns))
+    return _record(shown.opening, turns, shown.success) | {key: it for key, it in details.items() if it} | outcomes
 
 
 ACTIONS = {"stats": stats, "show": show, "export": export, "import": import_}

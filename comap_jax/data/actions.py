@@ -105,6 +105,8 @@ def names_an_action(text: str) -> bool:
 
 def command(history: "History", written: Text) -> Text:
     """The action in a sample. A bare action keeps the very ids that were sampled."""
+    if written.text in history.listed:
+        return Text(written.text, written.ids)
     action = parse_action(written.text)
     return Text(action, written.ids) if action == written.text.strip() else history.prompts.action(action)
 

@@ -80,20 +80,22 @@ def read(file: str) -> list[Conversation]:
         raise UserError(f"Cannot read the demonstrations in {file}: {error.strerror or error}.") from error
     except UnicodeError as error:
         raise UserError(f"{file} is not UTF-8 text ({error}). Save it as UTF-8.") from error
-    conversations, line, counted = [], 1, 0
+    read, line, counted = [], 1, 0
     try:
         for start, record in _records(text):
             line, counted = line + text.count("\n", counted, start), start
-            conversations.append(_conversation(f"{path.name}:{line}", record))
+            read.append(_conversation(f"{path.name}:{line}", record))
     except json.JSONDecodeError as error:
         raise UserError(f"{file}, line {error.lineno}: this is not JSON ({error.msg}).") from error
     except RecursionError as error:
         raise UserError(f"{file}, after line {line}: a record is nested too deeply.") from error
     except ValueError as error:
         raise UserError(f"{file}, line {line}: {error}.") from error
-    if not conversations:
+    if not read:
         raise UserError(f"{file} holds no demonstrations.")
-    return conversations
+    # Rules that every conversation begins with are the game's, which the run's own instructions stand in for.
+    shared = len(read) > 1 and len({rules for _, rules in read}) == 1
+    return [it if shared else it._replace(briefing=briefed(it.briefing, rules).strip()) for it, rules in read]
 
 
 def _records(text: str) -> Iterator[tuple[int, Any]]:
@@ -114,7 +116,8 @@ def _records(text: str) -> Iterator[tuple[int, Any]]:
         at = skip(at + 1) if in_array and text[at] == "," else at
 
 
-def _conversation(place: str, record: Any) -> Conversation:
+def _conversation(place: str, record: Any) -> tuple[Conversation, str]:
+    """It, and any rules that the assistant only acknowledged."""
     fields = _fields(record)
     listed = [fields[key] for key in ("messages", "conversations", "conversation") if key in fields]
     if not (listed and isinstance(listed[0], list)) or listed.count(listed[0]) < len(listed):
@@ -130,8 +133,9 @@ def _conversation(place: str, record: Any) -> Conversation:
             said.append(message)
     briefing += (_tools(fields[key]) for key in ("tools", "functions") if key in fields)
     verbatim, success = bool(_verdict(fields, {"verbatim": True})), _success(fields)
+    rules = ""
     if not verbatim and _begins_with_rules(said):
-        briefing, said = [*briefing, said[0].text], said[2:]
+        rules, said = said[0].text, said[2:]
     if len(said) < 2:
         raise ValueError("a demonstration needs an observation and an action")
 
@@ -144,7 +148,7 @@ def _conversation(place: str, record: Any) -> Conversation:
     told = "\n\n".join(dict.fromkeys(filter(None, map(str.strip, briefing))))
     origin = str(fields.get("task", "")), str(fields.get("split", ""))
     endings = _endings(fields, len(turns), success)
-    return Conversation(place, opening, turns, success, learnt, verbatim, reasoning, told, *origin, endings)
+    return Conversation(place, opening, turns, success, learnt, verbatim, reasoning, told, *origin, endings), rules
 
 
 def _fields(given: Any) -> _Fields:

@@ -62,6 +62,8 @@ class Language:
 
     #: What a pretrained model is told about the game and its commands.
     instructions: str = "You act in a text environment. Reply with one action at a time."
+    #: With False, `Observation.admissible` is only some of what is legal, and a policy is never held to it.
+    lists_every_action: bool = True
 
     def of(self, opening: str) -> "Language":
         """The language of the episode that begins so. Only a mix has several."""
@@ -147,9 +149,8 @@ class Environment(abc.ABC):
         """These training tasks in groups, each with its share of the development split."""
         return [(1.0, tasks)]
 
-    def limit_steps(self, limit: int) -> None:
-        """Replaces the benchmark's own limit."""
-        self.step_limit = limit
+    def limit_steps(self, limit: int) -> None:  # noqa: B027
+        """Says that the caller applies this in place of `step_limit`. Only a game that ends itself need care."""
 
     def snapshot(self) -> Any:
         """The current state, for `restore`. Override both only if a restored game replays exactly."""

@@ -1,17 +1,19 @@
 """Builds an `Experiment` from gin files and bindings."""
 
 import collections.abc
+import contextlib
 import dataclasses
 import difflib
 import functools
 import inspect
 import itertools
+import os
 import pathlib
 import re
 import tokenize
 import types
 import typing
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import gin
@@ -35,6 +37,11 @@ _LENT = re.compile(
     r"(Env|Evaluation|Run|Mesh)\.\w+|Rounds\.(count|steps|tasks|group_size|real_steps|max_steps|replay)"
     r"|Warmup\.(demonstrations|reflection_episodes|replay|split)"
 )
+#: Settings that may name a file or a folder.
+_PATHS = re.compile(
+    r"Model\.(world_)?pretrained|Warmup\.demonstrations_from|(LocalModel|Embedder)\.name"
+    r"|Env\.(\w+_(dir|file|path)|train_queries|source)"
+)
 _SECTIONS: dict[str, Any] = {
     field.name: field.type for field in dataclasses.fields(Experiment) if field.name not in ("agent", "world_model")
 }
@@ -50,6 +57,8 @@ class _Macros(gin.config.ParserDelegate):
         self._used: set[str] = set()
         #: The model is known to be a pretrained one.
         self.pretrained = False
+        #: Each setting that was bound, by its scope, section and name, and whether a packaged config did so last.
+        self.bound: dict[tuple[str, str, str], bool] = {}
 
     def macro(self, name: str) -> Any:
         self._used.add(name)
@@ -95,6 +104,7 @@ def load(
     def parse(*first: pathlib.Path) -> dict[str, Any]:
         """Returns the model's settings as the configs left them."""
         gin.clear_config()
+        macros.bound.clear()
         _parse(stored, "the run's config.gin", macros)
         for path in (*first, *paths):
             _parse_file(path, macros)
@@ -114,6 +124,7 @@ def load(
         parse(_METHOD, _find(default))
     macros.check()
     try:
+        _settle_files(macros.bound)
         sections = {name: builders[kind]() for name, kind in _SECTIONS.items()}
         experiment = builders[Experiment](**sections)
     except (UserError, TypeError, ValueError, KeyError) as error:
@@ -121,6 +132,19 @@ def load(
             raise UserError(f"The macro %{macro[1]} has no value. Write `{macro[1]} = ...`.") from error
         raise UserError(_first_line(error)) from error
     return experiment, gin.operative_config_str()
+
+
+def _settle_files(bound: Mapping[tuple[str, str, str], bool]) -> None:
+    """Makes paths absolute, so that a run finds its files from any folder, and lifts a packaged count off a file."""
+    for key in (key for key in bound if _PATHS.fullmatch(f"{key[1]}.{key[2]}")):
+        value = gin.query_parameter(f"{key[0]}/{key[1]}.{key[2]}".lstrip("/"))
+        if getattr(value, "selector", "").endswith("macro"):
+            with contextlib.suppress(ValueError):  # One with no value is named when its section is built.
+                value = gin.query_parameter(f"%{value.scopes[-1]}")
+        if isinstance(value, str) and os.path.exists(value):  # noqa: PTH110 (It is False for any text, however long.)
+            gin.bind_parameter(key, str(pathlib.Path(value).absolute()))
+        if value and key[2] == "demonstrations_from" and bound.get(("", "Warmup", "demonstrations"), True):
+            gin.bind_parameter("Warmup.demonstrations", 0)
 
 
 def _with_tuning(overlay: pathlib.Path, before: Sequence[pathlib.Path]) -> list[pathlib.Path]:
@@ -163,6 +187,7 @@ def _parse(text: str, source: str, macros: _Macros, including: tuple[pathlib.Pat
                 macros.define(name, statement.value, _where(source, line, including), in_file=bool(including))
             elif isinstance(statement, gin.config_parser.BindingStatement) and (not lends or _is_lent(statement)):
                 _bind(statement.scope, statement.selector, statement.arg_name, statement.value)
+                macros.bound[statement.scope, statement.selector.removeprefix("comap."), statement.arg_name] = packaged
     except SyntaxError as error:
         hint = " Write `Section.setting = value`, with text in quotes and True, False or None capitalised."
         raise UserError(f"{_where(source, error.lineno, including)}: {error.msg.splitlines()[0]}{hint}") from error

@@ -140,7 +140,7 @@ class Warmup:
 
     terms: Sequence[Term] = ()
     demonstrations: int = 3072
-    #: A JSON or JSON Lines file of conversations, to draw up to that many from in place of asking the expert.
+    #: A file of conversations, in place of the expert. It is used whole, unless the user sets a count above 0.
     demonstrations_from: str | None = None
     mistake_rate: float = 0.1
     #: The share of demonstrated steps that train reflection too, with the action played as the draft.
@@ -349,7 +349,7 @@ class Experiment:
         warms_up, trains = bool(self.warmup_objective.learners), bool(self.round_objective.learners)
         if self.model.endpoint and (warms_up or (self.rounds.count and trains) or self.gates):
             raise UserError("An endpoint cannot be trained. Give `--config endpoint` after a method that only prompts.")
-        if not (self.warmup.demonstrations or self.model.pretrained):
+        if not (self.warmup.demonstrations or self.warmup.demonstrations_from or self.model.pretrained):
             raise UserError("A model from scratch needs a warm-up. Raise Warmup.demonstrations from 0.")
         if not (warms_up or self.model.pretrained):
             raise UserError("Warmup.terms needs a term whose weight is not zero.")

@@ -93,6 +93,9 @@ class Demonstration:
     prepared: bool = False
     #: At each step, some actions that were tried and taken back, each with its reply.
     near_misses: tuple[Sequence[tuple[str, str]], ...] = ()
+    #: Of an imported one: what its player was told beforehand, and the task and the split that it names.
+    briefing: str = ""
+    origin: tuple[str, str] = ("", "")
 
 
 def demonstrate(

@@ -18,10 +18,10 @@ class Transcript:
 
     def __init__(self, prompts: Prompts, language: Language, task: str, first: str, prepared: bool = False) -> None:
         """If `prepared`, the first observation is already as a model reads it."""
-        self.language, self.task = language, task
+        self.language, self.task = language.of(first), task
         self.opening = prompts.opening(first if prepared else language.opening(first))
         self.history = History.of(prompts, self.opening)
-        self.beliefs = Beliefs.of(language, self.opening.text)
+        self.beliefs = Beliefs.of(self.language, self.opening.text)
         self.steps: list[Step] = []
         self.scratch: dict[str, Any] = {}
         self._tried: set[tuple[Facts, str]] = set()
@@ -40,7 +40,7 @@ class Transcript:
     def offer(self, actions: Sequence[str]) -> None:
         """Holds the next decision to the actions that the game lists, if the settings say so."""
         settings = self.history.prompts.settings
-        if settings.listed_actions and not settings.thought_tokens:
+        if settings.listed_actions and self.language.lists_every_action and not settings.thought_tokens:
             self.history = self.history.listing(actions)
 
     def fork(self) -> "Transcript":

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import hashlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 from comap_jax import envs
@@ -18,7 +18,8 @@ from comap_jax.rollout.episodes import Actor, Memories
 from comap_jax.rollout.scheduler import Scheduler
 from comap_jax.run.backbone import Backbone
 
-DEV = "dev"
+#: The training tasks that are held out. It is also "dev", unless the experiment names a split of the game's so.
+DEV = "held_out"
 
 
 class RolloutContext(contextlib.AbstractContextManager["RolloutContext"]):
@@ -39,7 +40,14 @@ class RolloutContext(contextlib.AbstractContextManager["RolloutContext"]):
             raise UserError(f"Labeling.dagger asks the expert, and {settings.name} has none.")
         if experiment.rounds.imitate and not (self.env.has_expert or experiment.warmup.demonstrations_from):
             raise UserError(f"Rounds.imitate needs an expert or a file to imitate, and {settings.name} has no expert.")
-        self._pool = Pool(make_env, settings.workers, settings.timeout, settings.memory_gb)
+
+        def limited(limit: int | None = settings.max_steps) -> envs.Environment:
+            env = make_env()
+            if limit:
+                env.limit_steps(limit)
+            return env
+
+        self._pool = Pool(limited, settings.workers, settings.timeout, settings.memory_gb)
 
     def __enter__(self) -> Self:
         return self
@@ -49,10 +57,47 @@ class RolloutContext(contextlib.AbstractContextManager["RolloutContext"]):
         self.env.close()
 
     def tasks(self, split: str) -> list[str]:
-        """A split's tasks, in an order any start of which is a fair sample. "dev" is held out from training."""
-        if split in (DEV, self.experiment.env.train_split):
-            return self._train_and_dev[split == DEV]
+        """A split's tasks, in an order any start of which is a fair sample."""
+        if split == self.experiment.env.train_split:
+            return self._train_and_dev[0]
+        if split == DEV or (split == "dev" and split not in self._test_splits):
+            return self._train_and_dev[1]
         return spread(self._listed(split))
+
+    @property
+    def _test_splits(self) -> tuple[str, ...]:
+        return self.experiment.env.test_split, *self.experiment.env.other_test_splits
+
+    def scored_tasks(self) -> dict[str, str]:
+        """Each task that a run is scored on, and its split. A score of the training split is asked for by name."""
+        test, *others = self._test_splits
+        splits = (DEV, test, *(it for it in others if it != self.experiment.env.train_split))
+        return {task: split for split in splits for task in self.tasks(split)}
+
+    def check_unseen(self, scored: Mapping[str, str]) -> None:
+        """Refuses to score a task that is trained on."""
+        for trained in {self.experiment.env.train_split, self.experiment.warmup_split}:
+            if both := [task for task in self.tasks(trained) if task in scored]:
+                raise UserError(
+                    f"The training split {trained!r} shares {len(both)} of its tasks with the test split "
+                    f"{scored[both[0]]!r}, such as {both[0]!r}. Choose splits whose ids differ."
+                )
+
+    def check_named(self, split: str) -> None:
+        """Refuses "dev" where it could be either of two splits."""
+        if split != "dev" or split in (self.experiment.env.train_split, *self._test_splits):
+            return
+
+        def has(name: str) -> bool:
+            with contextlib.suppress(Exception):  # A game may refuse a name in any way.
+                return bool(list(self.env.tasks(name)))
+            return False
+
+        if has(split) and not has(DEV):  # Some games make up tasks for every name.
+            raise UserError(
+                f"{self.experiment.env.name} has a split 'dev' of its own. For that, give --set 'Env.test_split = "
+                f'"dev"\'. For the training tasks that a run holds out, give --split {DEV}.'
+            )
 
     def training_tasks(self, warming_up: bool = False) -> Sequence[str]:
         """Each as often as it is to be drawn."""
@@ -71,7 +116,10 @@ class RolloutContext(contextlib.AbstractContextManager["RolloutContext"]):
     @functools.cached_property
     def _train_and_dev(self) -> tuple[list[str], list[str]]:
         tasks, settings = self._listed(self.experiment.env.train_split), self.experiment.evaluation
-        return hold_out(tasks, settings.dev_tasks, self.env.scene if settings.hold_out_scenes else None)
+        scene, shares = self.env.scene if settings.hold_out_scenes else None, self.env.shares(tasks)
+        parts = [hold_out(own, max(1, round(share * settings.dev_tasks)), scene) for share, own in shares]
+        places = {task: (at + 0.5) / len(dev) for _, dev in parts for at, task in enumerate(dev)}
+        return spread([task for train, _ in parts for task in train]), sorted(places, key=places.__getitem__)
 
     def data_revision(self) -> str:
         """A digest of the ids of the tasks that a run uses, and of the game's instructions, and its release."""

@@ -2,8 +2,11 @@
 
 import dataclasses
 import functools
+import hashlib
+import math
 import random
-from collections.abc import Callable, Coroutine, Iterator
+import re
+from collections.abc import Callable, Collection, Coroutine, Iterable, Iterator
 from typing import Any
 
 from comap_jax.data import conversations
@@ -16,6 +19,8 @@ from comap_jax.envs.protocol import Language
 from comap_jax.errors import UserError
 from comap_jax.experiment.plan import IMITATION
 from comap_jax.experiment.tasks import draw_tasks, episode_seed
+from comap_jax.files import locate
+from comap_jax.models.roles import POLICY, WORLD_MODEL
 from comap_jax.models.tokenizer import Tokenizer
 from comap_jax.models.vocabulary import train_tokenizer
 from comap_jax.rollout import moves
@@ -26,6 +31,8 @@ from comap_jax.run.tutor import OTHERS, Tutor, shown_in
 from comap_jax.world_models.beliefs import Beliefs, as_target
 
 _TOKENIZER_EPISODES = 1024
+#: How the names of splits that are never trained on begin, in a run and in data sets.
+HELD_OUT = re.compile("dev|test|valid|eval|drafted|transitions", re.IGNORECASE)
 
 
 class Demonstrations:
@@ -45,13 +52,66 @@ class Demonstrations:
 
     @functools.cached_property
     def imported(self) -> list[moves.Demonstration]:
-        return read_demonstrations(self._file, self._context.env.language) if self._file else []
+        if not self._file:
+            return []
+        language, scored = self._context.env.language, self._context.scored_tasks()
+        told = self._experiment.prompting.policy_system.replace("{instructions}", language.instructions)
+        trained, shown = (self._experiment.env.train_split, self._experiment.warmup_split), []
+        for it in read_demonstrations(self._file, language):
+            task, split = it.origin
+            if task in scored or (split not in trained and HELD_OUT.match(split)):
+                raise UserError(
+                    f"{self._place(it)}: this is a test or development episode, of {scored.get(task, split)!r}. "
+                    "Leave it out of the demonstrations."
+                )
+            if it.briefing and it.briefing not in told:
+                opening = it.opening if it.prepared else language.opening(it.opening)
+                it = dataclasses.replace(it, opening=conversations.briefed(it.briefing, opening), prepared=True)
+            shown.append(it)
+        return shown
+
+    def _place(self, shown: moves.Demonstration) -> str:
+        return f"{self._file}, line {shown.task.rpartition(':')[2]}" if self._file else f"The task {shown.task}"
+
+    def digest(self) -> str | None:
+        """Of the file. A run that has stored its episodes goes on without it."""
+        if not (self._file and (path := locate(self._file)).exists()):
+            return None
+        return hashlib.sha256(path.read_bytes()).hexdigest()[:16]
+
+    def check(self, prompts: Prompts) -> None:
+        """Refuses those at hand, if a budget would cut them or a model from scratch would learn no action."""
+        needs_actions = self._file and not self._experiment.model.pretrained and POLICY in self._learners
+        if needs_actions and not any(taught for it in self.imported for taught, *_ in it.turns):
+            raise UserError(f"{self._file} has no won episode with a turn to learn, so no policy would be trained.")
+        self._check_budgets(prompts, self.imported or self._kept.values())
+
+    @property
+    def _learners(self) -> Collection[str]:
+        return {term.role for term in self._experiment.warmup_objective.in_force}
+
+    def _check_budgets(self, prompts: Prompts, shown: Iterable[moves.Demonstration]) -> None:
+        """A packaged benchmark's own text is left to the budgets that its config chose."""
+        own_game, settings = ":" in self._experiment.env.name, prompts.settings
+        foreign = [it for it in shown if own_game or (self._file and (it.briefing or not it.prepared))]
+        budgets = {"draft_tokens": (0, "an action", prompts.action_limit)}
+        if WORLD_MODEL in self._learners and settings.target == "observation":
+            budgets["prediction_tokens"] = 2, "a reply", settings.prediction_tokens
+        for name, (field, what, limit) in budgets.items():
+            texts = {str(turn[field]).strip(): it for it in foreign for turn in it.turns if turn[field]}
+            size, text = max(((len(prompts.tokenizer.encode(text)) + 1, text) for text in texts), default=(0, ""))
+            if size > limit:
+                raise UserError(
+                    f"{self._place(texts[text])} has {what} of {size} tokens, {text[:40]!r}, which would be cut. "
+                    f"Raise Prompting.{name} from {getattr(settings, name)} to that or more."
+                )
 
     def tasks(self, count: int, seed: str | None = None) -> list[str]:
-        """What to demonstrate. With no seed, the first few. An imported one is named by its index, and comes once."""
+        """What to demonstrate. With no seed, the first few. An imported one is named by its index, and comes once.
+        A count of 0 is the whole file."""
         if self._file:
             indices = list(map(str, range(len(self.imported))))
-            return random.Random(seed or "").sample(indices, min(count, len(indices)))
+            return random.Random(seed or "").sample(indices, min(count or len(indices), len(indices)))
         if seed is None:
             return self._context.tasks(self._experiment.warmup_split)[:count]
         return draw_tasks(self._context.training_tasks(warming_up=True), count, seed)
@@ -69,14 +129,19 @@ class Demonstrations:
         rate, *probes = (warmup.mistake_rate, warmup.near_misses, warmup.minimal_pairs) if slips else (0.0,)
         return await slot.call(moves.demonstrate, task, self._context.max_steps, rate, seed, thinks, *probes)
 
-    def tokenizer(self) -> Tokenizer:
-        """One for a from-scratch model, learnt from the first demonstrations that the run will store."""
+    @functools.cached_property
+    def _first(self) -> list[moves.Demonstration]:
+        """The first demonstrations that the run will store."""
         seed = f"{self._experiment.run.seed}/{IMITATION}"
         tasks = self.tasks(self._experiment.warmup.demonstrations, seed)[:_TOKENIZER_EPISODES]
         keys = [(task, episode_seed(seed, group, 0)) for group, task in enumerate(tasks)]
         played = self._context.scheduler().run([functools.partial(self.text, task=t, seed=s) for t, s in keys])
         self._kept = dict(zip(keys, played, strict=True))
-        prompting, language = self._experiment.prompting, self._context.env.language
+        return played
+
+    def tokenizer(self) -> Tokenizer:
+        """One for a from-scratch model."""
+        played, prompting, language = self._first, self._experiment.prompting, self._context.env.language
         texts = [text.replace("{instructions}", language.instructions) for text in prompting.phrases().values()]
         texts += (text for demonstration in played for text in _texts(demonstration, language, prompting))
         taught = [self.tutor.lessons(shown_in(one, language), seed) for (_, seed), one in self._kept.items()]
@@ -94,9 +159,16 @@ class Demonstrations:
 
     def job(self, prompts: Prompts) -> Callable[..., Coroutine[Any, Any, Episode]]:
         tutor = self.tutor  # It plays its demonstrations now, since a job cannot wait for others.
+        # If random play never wins, its best quarter is imitated, or the policy could not even write an action.
+        wanders, bar = not (self._file or self._context.env.has_expert), math.inf
+        if wanders and not any(it.success for it in self._first):
+            bar = sorted(map(_earned, self._first))[3 * len(self._first) // 4]
 
         async def demonstrate(slot: Slot, task: str, seed: str, group: int) -> Episode:
-            episode = transcribe(await self.text(slot, task, seed), prompts, self._context.env.language)
+            if _earned(shown := await self.text(slot, task, seed)) >= bar:
+                shown = dataclasses.replace(shown, turns=[(turn[1], *turn[1:]) for turn in shown.turns])
+            self._check_budgets(prompts, [] if self._file else [shown])
+            episode = transcribe(shown, prompts, self._context.env.language)
             rng, share = random.Random(f"{seed}/rehearsal"), self._experiment.warmup.rehearsal
             steps = [_rehearsed(step) if rng.random() < share else step for step in episode.steps]
             return await tutor.teach(slot, dataclasses.replace(episode, steps=tuple(steps), group=group), seed)
@@ -107,6 +179,10 @@ class Demonstrations:
     def tutor(self) -> Tutor:
         others = self.tasks(OTHERS) if self._experiment.teachers else []
         return Tutor(self._context, self.text, others, by_scene=not self._file)
+
+
+def _earned(shown: moves.Demonstration) -> float:
+    return sum(ending.reward for *_, ending in shown.turns if ending)
 
 
 def _texts(demonstration: moves.Demonstration, language: Language, prompting: Prompting) -> Iterator[str]:
@@ -128,7 +204,8 @@ def read_demonstrations(file: str, language: Language) -> list[moves.Demonstrati
 
 
 def _imported(conversation: conversations.Conversation, file: str, language: Language) -> moves.Demonstration:
-    turns, thoughts = list[moves.Turn](), []
+    turns, thoughts, endings = list[moves.Turn](), [], iter(conversation.endings)
+    language = language.of(conversation.opening)
     for number, ((written, reply), learnt) in enumerate(zip(conversation.turns, conversation.learnt, strict=True), 1):
         thought, action, rest = ("", written, "") if conversation.verbatim else split_reply(written)
         taught, fault = learnt and conversation.success, language.outdated(action)
@@ -138,9 +215,10 @@ def _imported(conversation: conversations.Conversation, file: str, language: Lan
             fault = f"the action in the assistant's turn {number} goes on for more than a line, with {rest[:40]!r}"
         if fault:
             raise UserError(f"{file}, line {conversation.place.rpartition(':')[2]}: {fault}.")
-        turns.append((action if taught else None, action, reply, None))
+        turns.append((action if taught else None, action, reply, next(endings, None)))
         thoughts.append(f"{conversation.reasoning[number - 1]} {thought}".strip())
     known = moves.Demonstration(conversation.place, conversation.opening, turns, conversation.success)
+    known = dataclasses.replace(known, briefing=conversation.briefing, origin=(conversation.task, conversation.split))
     return dataclasses.replace(known, thoughts=tuple(thoughts), prepared=conversation.verbatim)
 
 

@@ -1,7 +1,7 @@
 """Opens a run: checks all that could go wrong, claims the workdir, and lets go of everything afterwards."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from comap_jax import compilation
 from comap_jax.console import Console
@@ -43,17 +43,24 @@ def open_run(
         experiment.check_trainable()
         workdir.check(experiment)
         workdir.checkpoints.check_path()
-        if IMITATION not in workdir.trajectories.splits():
+        if steps:
+            context.check_unseen(context.scored_tasks())
+        if will_imitate := IMITATION not in workdir.trajectories.splits():
             _ = demonstrations.imported
         compilation.count()
         pretrained, saved = check_model(experiment.model), saved_tokenizer(workdir.tokenizer)
         revisions = {"data": context.data_revision(), "weights": weights_revision(experiment.model)}
         if digest := local_digest(experiment.model):
             revisions["local_weights"] = digest
+        if digest := demonstrations.digest():
+            revisions["demonstrations"] = digest
+        _check_unchanged(workdir, revisions, experiment)
         cached = None if parent or workdir.rounds() else warmups.best_cached(experiment, revisions, peers)
         source = parent[0] if parent else cached and cached.workdir
         tokenizer = saved or (source and saved_tokenizer(source.tokenizer)) or pretrained or demonstrations.tokenizer()
         prompts = Prompts(experiment.prompting, tokenizer, context.env.language.instructions)
+        if will_imitate and not parent:
+            demonstrations.check(prompts)
         backbone = backbone_of(experiment.model, tokenizer, mesh)
         forks = parent and not workdir.checkpoints.rounds()
         forked = warmups.parent_weights(experiment, backbone, *parent) if parent and forks else None
@@ -61,9 +68,8 @@ def open_run(
 
         # Claim.
         hosts.lead(lambda: workdir.claim(experiment, config, revisions, parent and f"{parent[0].path}:{parent[1]}"))
-        for name in revisions:
-            if revisions[name] != workdir.manifest()["revisions"][0].get(name, revisions[name]):
-                console.say(f"Warning: this run began with other {name.replace('_', ' ')}. run.json records both.")
+        if revisions["weights"] != workdir.manifest()["revisions"][0].get("weights", revisions["weights"]):
+            console.say("Warning: this run began with another commit of its hub model. run.json records both.")
         if not saved:
             hosts.lead(lambda: save_tokenizer(tokenizer, workdir.tokenizer))
         log = MetricsLog(workdir.path, hosts.leads)
@@ -75,3 +81,17 @@ def open_run(
         if cached:
             warmups.take_over(run, cached)
         yield run
+
+
+def _check_unchanged(workdir: Workdir, revisions: Mapping[str, str | None], experiment: Experiment) -> None:
+    """Refuses to resume on other inputs. A hub model's commit changes with its README too, and cannot be undone."""
+    first = workdir.manifest()["revisions"][0] if workdir.started else {}
+    inputs = {
+        "data": f"The tasks, the instructions or the release of {experiment.env.name}",
+        "demonstrations": f"The demonstrations in {experiment.warmup.demonstrations_from}",
+    }
+    if "local_weights" in first:
+        inputs |= dict.fromkeys(("weights", "local_weights"), "The pretrained weights or their config.json")
+    for name, what in inputs.items():
+        if name in first.keys() & revisions.keys() and first[name] != revisions[name]:
+            raise UserError(f"{what} have changed since this run began. Restore them, or choose another --workdir.")

@@ -25,6 +25,12 @@ from comap_jax.files import locate, write_atomically
 from comap_jax.migrations import FORMAT_VERSION
 from comap_jax.storage.checkpoints import Checkpoints
 
+_DIGESTED = {
+    "Model.pretrained": "local_weights",
+    "Model.world_pretrained": "local_weights",
+    "Warmup.demonstrations_from": "demonstrations",
+}
+
 
 class Workdir:
     def __init__(self, path: os.PathLike[str] | str) -> None:
@@ -72,11 +78,15 @@ class Workdir:
             return
         stored, wanted = self.identity(), experiment.identity()
         # A setting that is newer than the run is absent from it, and had its default there.
-        names = sorted(stored.keys() | not_default(experiment))
+        names, digests = stored.keys() | not_default(experiment), self.manifest()["revisions"][0]
+        # A file may move, if its digest says whether it is the same.
+        names -= {name for name, digest in _DIGESTED.items() if digest in digests and wanted[name] != "None"}
+        if "demonstrations" not in digests and not experiment.warmup.demonstrations and self.trajectories.splits():
+            names -= {"Warmup.demonstrations"} if experiment.warmup.demonstrations_from else set()  # Once a file's cap.
         differences = [
             f"\n  {name}: {stored.get(name, 'unset')} there, {wanted.get(name, 'unset')} here"
-            for name in names
-            if stored.get(name) != wanted.get(name)
+            for name in sorted(names)
+            if wanted.get(name) not in (stored.get(name), _made_absolute(stored.get(name)))
         ]
         if differences:
             raise UserError(
@@ -189,6 +199,11 @@ class Workdir:
 
     def _write(self, name: str, content: dict[str, Any]) -> None:
         write_atomically(self.path / name, json.dumps(content, indent=2) + "\n")
+
+
+def _made_absolute(setting: str | None) -> str | None:
+    """The first releases stored a path as it was typed."""
+    return repr(str(pathlib.Path(setting[1:-1]).absolute())) if setting and setting[0] == "'" else setting
 
 
 def read_versioned(path: epath.Path) -> dict[str, Any]:

@@ -153,4 +153,5 @@ def test_content_is_not_taken_for_rules_or_for_a_prefix(tmp_path):
     with pytest.raises(UserError, match="may be an action"):
         one(tmp_path, "Press ok or cancel.", "ok", "Again?", "cancel")
     assert one(tmp_path, "Rules.", "OK", "Task.", "Action: go")[1::6] == ("Task.", "Rules.")
+    assert [it.briefing for it in read(tmp_path, (tmp_path / "demos").read_text() * 2)] == ["", ""]
     assert one(tmp_path, "A", "b", "Observation: deck", "c", "Lift").turns[0] == ("b", "Observation: deck")

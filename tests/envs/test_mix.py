@@ -1,4 +1,5 @@
 import collections
+import dataclasses
 import json
 import random
 
@@ -6,10 +7,15 @@ import pytest
 
 from comap_jax import envs
 from comap_jax.api import trained
+from comap_jax.data.actions import command
+from comap_jax.data.episode import Text
+from comap_jax.data.prompts import Prompts
 from comap_jax.envs.endings import Ending
+from comap_jax.envs.mix.language import MixedLanguage
 from comap_jax.errors import UserError
 from comap_jax.experiment import configuration
 from comap_jax.experiment.tasks import draw_tasks
+from comap_jax.rollout.transcript import Transcript
 from comap_jax.run.context import RolloutContext
 from comap_jax.world_models.beliefs import Beliefs
 
@@ -62,13 +68,13 @@ class Scales(envs.Environment):
         return envs.Observation(text, ("Add", "add", "Take"), self.weight * self.rng.uniform(-1, 1))
 
 
-def played(env, task, seed):
+def played(env, task, seed, limit):
     """All that a run learns of an episode, from the game and from its language."""
     rng, seen, told, rewards = random.Random(seed), env.reset(task), [], []
     opening = env.language.opening(seen.text)
     language = env.language.of(opening)
     beliefs = Beliefs.of(language, opening)
-    while not seen.done and len(rewards) < env.step_limit:
+    while not seen.done and len(rewards) < (limit or env.step_limit):
         seen = env.step(action := rng.choice([*seen.admissible, " xYzzy "]))
         beliefs, rewards = beliefs.after(seen.text), [*rewards, seen.reward]
         told += seen.text, seen.admissible, Ending.of(seen), beliefs.known - {"Game: it"}, language.refuses(seen.text)
@@ -87,7 +93,7 @@ def test_a_game_in_a_mix_equals_that_game(name, options, others, limit):
     for env in (alone, mix) if limit else ():
         env.limit_steps(limit)
     for seed, task in enumerate(alone.tasks("train")[:8]):
-        assert played(mix, f"it/{task}", seed) == played(alone, task, seed)
+        assert played(mix, f"it/{task}", seed, limit) == played(alone, task, seed, limit)
 
 
 def test_a_part_that_is_only_evaluated_does_not_take_the_expert_away():
@@ -121,6 +127,19 @@ def test_tasks_are_drawn_by_weight_and_never_from_the_development_split():
         drawn = draw_tasks(context.training_tasks(), 4000, "")
         assert collections.Counter(task.split("/")[0] for task in drawn)["chores"] == pytest.approx(3000, abs=60)
         assert set(drawn) == set(context.tasks("train")) and not set(drawn) & set(context.tasks("dev"))
+        for count in (8, 40):
+            assert sum(task.startswith("chores/") for task in context.tasks("dev")[:count]) == count * 3 / 4
+
+
+def test_a_policy_is_held_only_to_the_lists_of_parts_that_list_every_action(bench):
+    partial = envs.Language()
+    partial.lists_every_action = False
+    language = MixedLanguage({"whole": envs.Language(), "partial": partial})
+    prompts = Prompts(dataclasses.replace(bench.prompts.settings, listed_actions=True), bench.tokenizer, "")
+    for label, listed in (("whole", ("> Action: go",)), ("partial", ())):
+        (transcript := Transcript(prompts, language, "", f"Game: {label}\nHi")).offer(["> Action: go"])
+        assert transcript.history.listed == listed
+        assert command(transcript.history, Text("> Action: go", (1,))).text == (*listed, "go")[0]
 
 
 def test_a_part_keeps_its_own_weighting(monkeypatch):

@@ -31,6 +31,7 @@ class MiniwobLanguage(Language):
         "The commands are: click NUMBER (which also picks an option or ticks a box), "
         "type NUMBER TEXT (which replaces what a field holds; add no quotes)."
     )
+    lists_every_action = False
 
     def canonical(self, action: str) -> str:
         """Typed text keeps its case, since pages check it."""

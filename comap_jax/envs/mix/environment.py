@@ -51,6 +51,7 @@ class Mix(Environment):
         self._parts, self._playing, self._steps = parts, next(iter(parts.values())).env, 0
         self.language = MixedLanguage({label: part.env.language for label, part in parts.items()})
         self.step_limit = max(part.env.step_limit for part in parts.values())
+        self._keeps_limits = True
         self.revision = " ".join(filter(None, (part.env.revision for part in parts.values())))
 
     def tasks(self, split: str) -> Sequence[str]:
@@ -79,7 +80,7 @@ class Mix(Environment):
         ]
 
     def limit_steps(self, limit: int) -> None:
-        self.step_limit = limit
+        self.step_limit, self._keeps_limits = limit, False
         for part in self._parts.values():
             part.env.limit_steps(limit)
 
@@ -95,7 +96,7 @@ class Mix(Environment):
     def step(self, action: str) -> Observation:
         """A run applies the longest of the parts' limits, so a shorter one ends its game here."""
         seen, self._steps = self._playing.step(action), self._steps + 1
-        ran_out = not seen.done and self._playing.step_limit <= self._steps < self.step_limit
+        ran_out = self._keeps_limits and not seen.done and self._playing.step_limit <= self._steps < self.step_limit
         return dataclasses.replace(seen, done=True, out_of_steps=True) if ran_out else seen
 
     def snapshot(self) -> tuple[Environment, int, Any]:

@@ -13,6 +13,7 @@ class MixedLanguage(Language):
     def __init__(self, parts: Mapping[str, Language]) -> None:
         self.parts, self._headed = dict(parts), {HEADING + name: part for name, part in parts.items()}
         self.instructions = "\n".join(f"In {name}: {part.instructions}" for name, part in parts.items())
+        self.lists_every_action = all(part.lists_every_action for part in parts.values())
         self._alone = {HEADING + name: MixedLanguage({name: parts[name]}) for name in parts if len(parts) > 1}
         self._only = next(iter(parts.values())) if len(parts) == 1 else Language()
 

@@ -23,6 +23,7 @@ class ShopLanguage(Language):
         "Description, Features, Next >, < Prev, Back to Search or Buy Now. Click each option that the instruction "
         "asks for before Buy Now, which ends the visit. A command that does not apply changes nothing."
     )
+    lists_every_action = False
 
     def canonical(self, action: str) -> str:
         verb, argument = parse(action)
