@@ -61,7 +61,7 @@ def build_parser() -> argparse.ArgumentParser:
     sub = score
     sub.add_argument("--round", metavar="N|best|latest", help="best is by the development split (default: latest)")
     sub.add_argument("--model", metavar="NAME|FOLDER", help="an untrained hub or local model, in place of a run")
-    sub.add_argument("--split", help="dev, or any split of the environment (default: Env.test_split)")
+    sub.add_argument("--split", help="held_out (or dev), or any split of the environment (default: Env.test_split)")
     sub.add_argument("--tasks", type=_at_least(1), metavar="N", help="play only this many tasks")
     sub.add_argument("--shots", type=_at_least(0), default=0, metavar="N", help="demonstrations to put in the prompt")
     sub.add_argument("--save", metavar="DIR", help="also write the scores and episodes to this new folder")
@@ -149,9 +149,9 @@ def _add_data(parser: argparse.ArgumentParser) -> None:
     show.add_argument("--revised", action="store_true", help="only those in which a draft was revised")
     show.add_argument("--mispredicted", action="store_true", help="only those with a wrong prediction")
     export = actions.add_parser("export", help="Write a run's episodes as JSON Lines of messages.")
-    for sub in (show, export):
+    for sub, default in ((show, "the latest test"), (export, "all that were trained on")):
         sub.add_argument("source", metavar="DIR")
-        sub.add_argument("--split", help="such as imitation or round_1 (default: the latest test)")
+        sub.add_argument("--split", help=f"such as imitation or round_1 (default: {default})")
     imports = actions.add_parser("import", help="Check OpenAI or ShareGPT conversations, and write them as JSON Lines.")
     imports.add_argument("source", metavar="FILE")
     imports.add_argument("--config", action="append", default=[], help="check the wording against its environment")
