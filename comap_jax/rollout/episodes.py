@@ -112,8 +112,9 @@ class Actor:
         # Only what was sampled among the listed actions can be scored among them.
         listed, samples = turn.history.listed, (it.text for it in (step.draft, step.refined) if it)
         held = json.dumps(listed) if listed and step.draft and set(samples) <= set(listed) else ""
-        costs = {"search_tokens": unrecorded, "search_steps": slot.spent["steps"]}
-        return dataclasses.replace(step, note_read=note, listed=held, **costs)
+        return dataclasses.replace(
+            step, note_read=note, listed=held, search_tokens=unrecorded, search_steps=slot.spent["steps"]
+        )
 
     async def play(self, slot: Slot, task: str, seed: str, group: int = 0) -> Episode:
         seen = await slot.call(moves.reset, task)
