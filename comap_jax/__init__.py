@@ -18,7 +18,7 @@ _EXPORTS = {
     "Step": "data.episode",
     "Term": "objectives.term",
     "Example": "data.rows",
-    "command": "data.actions",
+    "command": "data.prompts",
 }
 __all__ = list(_EXPORTS)
 

@@ -21,7 +21,7 @@ from comap_jax.objectives import advantages, policy, world
 from comap_jax.objectives.objective import Objective
 from comap_jax.rollout import moves
 from comap_jax.rollout.episodes import Actor, transcribe
-from comap_jax.rollout.labeler import Evidence, Labeling
+from comap_jax.rollout.labeler import Labeling, Supervision
 from comap_jax.rollout.scheduler import Scheduler
 from comap_jax.sampling.sampler import Batching, Sampler
 
@@ -88,9 +88,9 @@ class Bench:
         self.weights = {role: randomised(initial, seed) for seed, role in enumerate(ROLES)}
         self.teachers = {term.name: randomised(initial, 9) for _, term in Objective(EVERY_TERM).teachers}
 
-    def evidence(self, **changes):
-        evidence = Evidence(Labeling(exploration=1.0), snapshots=True, expert=False, rewards=True, max_steps=8)
-        return dataclasses.replace(evidence, **changes)
+    def supervision(self, **changes):
+        supervision = Supervision(Labeling(exploration=1.0), snapshots=True, expert=False, rewards=True, max_steps=8)
+        return dataclasses.replace(supervision, **changes)
 
     def play(self, tasks, make_env=household, batching=BATCHING, workers=0, **changes):
         actor = Actor(Comap(tau_q=0.0), self.prompts, self.env.language, Decoding(0.7, 0.9), max_steps=3)
@@ -106,10 +106,10 @@ class Bench:
     @functools.cached_property
     def episodes(self):
         """Episodes that give every term something to score. One of a group is made to win."""
-        won, lost = self.play(self.tasks[:1] * 2, evidence=self.evidence())
+        won, lost = self.play(self.tasks[:1] * 2, supervision=self.supervision())
         last = dataclasses.replace(won.steps[-1], reward=1.0)
         won = dataclasses.replace(won, steps=(*won.steps[:-1], last), success=True)
-        labelled = self.play(self.tasks[1:2], evidence=self.evidence(expert=True))
+        labelled = self.play(self.tasks[1:2], supervision=self.supervision(expert=True))
         return [won, lost, *labelled, transcribe(self.demonstrations[2], self.prompts, self.env.language)]
 
     def examples(self, objective, episodes=None, rules=advantages.Advantages()):  # noqa: B008

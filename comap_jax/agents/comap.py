@@ -3,8 +3,8 @@
 import dataclasses
 
 from comap_jax.agents.agent import Turn
-from comap_jax.data.actions import command
 from comap_jax.data.episode import Step
+from comap_jax.data.prompts import command
 from comap_jax.errors import UserError
 
 

@@ -11,7 +11,7 @@ from comap_jax.agents.lookahead import Lookahead
 from comap_jax.agents.search import Line, as_note
 from comap_jax.data.actions import listed
 from comap_jax.data.episode import Episode, Step
-from comap_jax.data.lessons import Lesson, Move, Shown
+from comap_jax.data.lessons import AuxiliaryExample, Move, Shown
 from comap_jax.envs.protocol import Language
 from comap_jax.errors import at_least
 from comap_jax.models.embedding import Embedder
@@ -103,7 +103,9 @@ class EvoAgent:
             successes[goal] = {"goal": goal, "subtasks": list(dict.fromkeys(move.reply for move in kept))}
         return list(successes.values())[-_MOST_SUCCESSES:]
 
-    def lessons(self, shown: Shown, others: Sequence[Shown], rng: random.Random) -> Iterator[tuple[int, Lesson]]:
+    def lessons(
+        self, shown: Shown, others: Sequence[Shown], rng: random.Random
+    ) -> Iterator[tuple[int, AuxiliaryExample]]:
         """A subtask is the reply at a milestone. Drafts are shown others', which know no more than a plan can."""
 
         def subtasks(of: Shown, start: int = 0) -> list[str]:
@@ -115,9 +117,9 @@ class EvoAgent:
         for index in {0, rng.randrange(len(shown.moves))}:
             remembered = [{"goal": it.goal, "subtasks": subtasks(it)} for it in rng.choice(([], alike, alike, alike))]
             if left := subtasks(shown, index):
-                yield index, Lesson("consider", subtask_request(shown.goal, remembered), "\n".join(left))
+                yield index, AuxiliaryExample("consider", subtask_request(shown.goal, remembered), "\n".join(left))
         for index in range(len(shown.moves)) if alike and self.guided else ():
             reached = {move.reply for move in shown.moves[:index]}
             guesses = subtasks(rng.choice([alike[0], alike[0], *alike]))
             left = [subtask for subtask in guesses if subtask not in reached] or [shown.goal]
-            yield index, Lesson("draft", subtask_note(left[0] if rng.random() < 0.7 else rng.choice(left)))
+            yield index, AuxiliaryExample("draft", subtask_note(left[0] if rng.random() < 0.7 else rng.choice(left)))

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 
 from comap_jax.agents.agent import Turn
 from comap_jax.agents.search import Line, ProgressScorer, Scorer, best_of, choice, imagine, propose
-from comap_jax.data.actions import command
 from comap_jax.data.episode import Step
-from comap_jax.data.lessons import Lesson, Shown
+from comap_jax.data.lessons import AuxiliaryExample, Shown
+from comap_jax.data.prompts import command
 from comap_jax.errors import UserError, at_least
 
 
@@ -74,9 +74,11 @@ class Foresight:
         step = dataclasses.replace(step, prediction=await turn.predict(turn.history, step.action))
         return await _reflected(turn, step) if step.prediction.confidence >= self.tau else step
 
-    def lessons(self, shown: Shown, others: Sequence[Shown], rng: random.Random) -> Iterator[tuple[int, Lesson]]:
+    def lessons(
+        self, shown: Shown, others: Sequence[Shown], rng: random.Random
+    ) -> Iterator[tuple[int, AuxiliaryExample]]:
         """It reflects on good drafts too, so it has to learn to keep them."""
-        return ((index, Lesson("reflect")) for index in range(len(shown.moves)))
+        return ((index, AuxiliaryExample("reflect")) for index in range(len(shown.moves)))
 
 
 async def _reflected(turn: Turn, step: Step) -> Step:

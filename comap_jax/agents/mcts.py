@@ -9,7 +9,7 @@ from typing import ClassVar
 from comap_jax.agents.agent import Turn
 from comap_jax.agents.search import Line, ModelScorer, ProgressScorer, Scorer, best_of, choice, imagine, propose
 from comap_jax.data.episode import Step
-from comap_jax.data.lessons import Lesson, Shown
+from comap_jax.data.lessons import AuxiliaryExample, Shown
 from comap_jax.errors import at_least
 
 
@@ -95,13 +95,15 @@ class Lats(Mcts):
             leaf.line, history=leaf.line.history.noting(_learnt(failed[-1].actions, lesson.text))
         )
 
-    def lessons(self, shown: Shown, others: Sequence[Shown], rng: random.Random) -> Iterator[tuple[int, Lesson]]:
+    def lessons(
+        self, shown: Shown, others: Sequence[Shown], rng: random.Random
+    ) -> Iterator[tuple[int, AuxiliaryExample]]:
         for index, move in enumerate(shown.moves):
             if move.action != move.expert:
-                yield index, Lesson("consider", self.question, move.reason, [(move.action, move.reply)])
+                yield index, AuxiliaryExample("consider", self.question, move.reason, [(move.action, move.reply)])
                 yield (
                     rng.choice((index, min(index + 1, len(shown.moves) - 1))),
-                    Lesson("draft", _learnt([move.action], move.reason)),
+                    AuxiliaryExample("draft", _learnt([move.action], move.reason)),
                 )
 
 

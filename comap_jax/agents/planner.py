@@ -9,9 +9,8 @@ from typing import NamedTuple
 
 from comap_jax.agents.agent import Agent, Turn
 from comap_jax.agents.comap import Comap
-from comap_jax.data.actions import command
 from comap_jax.data.episode import Step, Text
-from comap_jax.data.prompts import History, Prompt
+from comap_jax.data.prompts import History, Prompt, command
 from comap_jax.envs.endings import Ending
 from comap_jax.envs.protocol import Facts
 from comap_jax.errors import UserError, at_least

@@ -12,9 +12,10 @@ import numpy as np
 
 from comap_jax.agents.agent import Turn
 from comap_jax.agents.search import as_note
-from comap_jax.data.actions import command, listed
+from comap_jax.data.actions import listed
 from comap_jax.data.episode import Episode, Step
-from comap_jax.data.lessons import Lesson, Shown
+from comap_jax.data.lessons import AuxiliaryExample, Shown
+from comap_jax.data.prompts import command
 from comap_jax.envs.protocol import Language
 from comap_jax.errors import at_least
 from comap_jax.models.embedding import Embedder, Vector
@@ -118,7 +119,9 @@ class ProPlay:
             edge["uses"] += 1
             edge["vector"] = np.add(edge["vector"], vector, dtype=float)
 
-    def lessons(self, shown: Shown, others: Sequence[Shown], rng: random.Random) -> Iterator[tuple[int, Lesson]]:
+    def lessons(
+        self, shown: Shown, others: Sequence[Shown], rng: random.Random
+    ) -> Iterator[tuple[int, AuxiliaryExample]]:
         """A task's procedures are the verbs of its milestones. Some plans shown are another's, as a plan is a guess."""
         if not (shown.success and (plan := "\n".join(_verbs(shown)))):
             return
@@ -129,11 +132,11 @@ class ProPlay:
         for other in shown.likest(others, rng.randint(0, self.failures)):
             graph["failures"].append({"goal": other.goal, "actions": [move.action for move in other.moves[:6]]})
         actions = [move.action for move in shown.moves if not move.refused]
-        yield 0, Lesson("ask", procedure_request(shown.goal, self._nearest(graph, shown.goal), actions), plan)
-        yield 0, Lesson("ask", self._plan_request(graph, shown.goal), plan)
+        yield 0, AuxiliaryExample("ask", procedure_request(shown.goal, self._nearest(graph, shown.goal), actions), plan)
+        yield 0, AuxiliaryExample("ask", self._plan_request(graph, shown.goal), plan)
         if met and rng.random() < _WRONG_PLANS:
             plan = "\n".join(_verbs(met[0])) or plan
-        yield from ((index, Lesson("draft", plan_note(plan))) for index in range(len(shown.moves)))
+        yield from ((index, AuxiliaryExample("draft", plan_note(plan))) for index in range(len(shown.moves)))
 
     def _nearest(self, graph: Graph, goal: str) -> list[str]:
         return heapq.nlargest(self.procedures, graph["procedures"], lambda known: self.embedder.cosine(goal, known))

@@ -7,10 +7,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import ClassVar, Protocol, runtime_checkable
 
 from comap_jax.agents.agent import Turn
-from comap_jax.data.actions import command
 from comap_jax.data.episode import ABSENT, Step, Text
-from comap_jax.data.lessons import Lesson, Move, Shown
-from comap_jax.data.prompts import History
+from comap_jax.data.lessons import AuxiliaryExample, Move, Shown
+from comap_jax.data.prompts import History, command
 from comap_jax.envs.protocol import Observation
 from comap_jax.world_models.beliefs import Beliefs
 
@@ -115,10 +114,14 @@ class ModelScorer:
         mark = re.search(r"\d+(?:\.\d+)?", reply.text)
         return min(float(mark[0]) / 10, 1.0) if mark else 0.5
 
-    def lessons(self, shown: Shown, others: Sequence[Shown], rng: random.Random) -> Iterator[tuple[int, Lesson]]:
+    def lessons(
+        self, shown: Shown, others: Sequence[Shown], rng: random.Random
+    ) -> Iterator[tuple[int, AuxiliaryExample]]:
         for index, move in enumerate(shown.moves):
             yield index, self.lesson([move], [(move.action, move.reply)])
 
-    def lesson(self, line: Sequence[Move], turns: Sequence[tuple[str, str]]) -> Lesson:
+    def lesson(self, line: Sequence[Move], turns: Sequence[tuple[str, str]]) -> AuxiliaryExample:
         """A line is marked high if it is the expert's throughout."""
-        return Lesson("consider", self.question, "9" if all(it.action == it.expert for it in line) else "2", turns)
+        return AuxiliaryExample(
+            "consider", self.question, "9" if all(it.action == it.expert for it in line) else "2", turns
+        )

@@ -8,9 +8,9 @@ from typing import ClassVar
 
 from comap_jax.agents.agent import Agent, Turn
 from comap_jax.agents.search import Line, ModelScorer, Scorer, choice, propose
-from comap_jax.data.actions import command
 from comap_jax.data.episode import Step
-from comap_jax.data.lessons import Lesson, Shown
+from comap_jax.data.lessons import AuxiliaryExample, Shown
+from comap_jax.data.prompts import command
 from comap_jax.envs.protocol import Observation
 from comap_jax.errors import at_least
 
@@ -29,10 +29,12 @@ class ChainOfThought:
         draft = await turn.policy.draft(turn.history.noting(_recalled(thought.text)))
         return Step(command(turn.history, draft), draft, note=thought)
 
-    def lessons(self, shown: Shown, others: Sequence[Shown], rng: random.Random) -> Iterator[tuple[int, Lesson]]:
+    def lessons(
+        self, shown: Shown, others: Sequence[Shown], rng: random.Random
+    ) -> Iterator[tuple[int, AuxiliaryExample]]:
         for index, move in enumerate(shown.moves):
-            yield index, Lesson("consider", self.question, move.reason)
-            yield index, Lesson("draft", _recalled(move.reason))
+            yield index, AuxiliaryExample("consider", self.question, move.reason)
+            yield index, AuxiliaryExample("draft", _recalled(move.reason))
 
 
 def _recalled(thought: str) -> str:
@@ -83,11 +85,13 @@ class TreeOfThoughts:
         assert first
         return choice(first, beam[0])
 
-    def lessons(self, shown: Shown, others: Sequence[Shown], rng: random.Random) -> Iterator[tuple[int, Lesson]]:
+    def lessons(
+        self, shown: Shown, others: Sequence[Shown], rng: random.Random
+    ) -> Iterator[tuple[int, AuxiliaryExample]]:
         for index in range(len(shown.moves)):
             line = shown.moves[index : index + rng.randint(1, self.depth)]
             turns = [(move.action, _PLANNED) for move in line]
             if len(line) > 1:
-                yield index, Lesson("draft", answer=line[-1].expert, turns=turns[:-1])
+                yield index, AuxiliaryExample("draft", answer=line[-1].expert, turns=turns[:-1])
             if isinstance(self.scorer, ModelScorer):
                 yield index, self.scorer.lesson(line, turns)

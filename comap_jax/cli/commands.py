@@ -100,7 +100,7 @@ def plan(arguments: argparse.Namespace) -> None:
     stored = Workdir(arguments.workdir) if arguments.workdir else None
     experiment, _ = _configure(arguments, stored, _DEFAULT_CONFIG)
     jax.config.update("jax_enable_compilation_cache", False)  # A program for absent chips cannot be loaded again.
-    result = plan.Planner(experiment, topology, workload.Workload(*arguments.episode)).plan()
+    result = plan.Estimator(experiment, topology, workload.Workload(*arguments.episode)).plan()
     print(json.dumps(result, indent=2) if arguments.json else text.describe(result))
 
 

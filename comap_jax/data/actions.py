@@ -1,13 +1,9 @@
 """Finds the command, or the list, in what a model wrote."""
 
 import re
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-from comap_jax.data.episode import Text
 from comap_jax.envs.shared.replies import split_thinking, unquoted
-
-if TYPE_CHECKING:
-    from comap_jax.data.prompts import History
 
 _LABEL = r"(?P<bold>\*\*)?\baction(?: \d+)?(?P<closed>\*\*)?[ \t]*:(?(bold)(?(closed)|(?P<shut>\*\*)?))"
 _TAG = r"<(?P<tag>action|answer)>"
@@ -101,14 +97,6 @@ def parse_action(text: str) -> str:
 def names_an_action(text: str) -> bool:
     """Whether a thought has given way to its action, and does not merely speak of one."""
     return any(pattern.search(_prose(text)) for pattern in _MARKS[:2])
-
-
-def command(history: "History", written: Text) -> Text:
-    """The action in a sample. A bare action keeps the very ids that were sampled."""
-    if written.text in history.listed:
-        return Text(written.text, written.ids)
-    action = parse_action(written.text)
-    return Text(action, written.ids) if action == written.text.strip() else history.prompts.action(action)
 
 
 def listed(text: str, most: int = 12) -> list[str]:

@@ -19,7 +19,7 @@ from comap_jax.text import verb_of
 LESSONS = "lessons"
 
 
-class Lesson(NamedTuple):
+class AuxiliaryExample(NamedTuple):
     #: What is learnt, and from what:
     #: "draft": the expert's draft, or else `answer`, with `text` as a note;
     #: "consider": `answer`, with `text` as a question about the episode so far;
@@ -55,8 +55,8 @@ class Lesson(NamedTuple):
         return Example(prompts.asking(self.text) if self.kind == "ask" else history.answering(), answer)
 
 
-def lessons_of(step: Step) -> Iterator[Lesson]:
-    return (Lesson(*fields) for fields in step.extra(LESSONS, ()))
+def lessons_of(step: Step) -> Iterator[AuxiliaryExample]:
+    return (AuxiliaryExample(*fields) for fields in step.extra(LESSONS, ()))
 
 
 class Move(NamedTuple):
@@ -104,7 +104,9 @@ class Shown(NamedTuple):
 
 @runtime_checkable
 class Teaches(Protocol):
-    def lessons(self, shown: Shown, others: Sequence[Shown], rng: random.Random) -> Iterator[tuple[int, Lesson]]:
+    def lessons(
+        self, shown: Shown, others: Sequence[Shown], rng: random.Random
+    ) -> Iterator[tuple[int, AuxiliaryExample]]:
         """Each lesson, after the index of the step that it is asked at. `others` stand in for a memory."""
         ...
 

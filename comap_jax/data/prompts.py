@@ -11,7 +11,7 @@ import json
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from comap_jax.data.actions import command, split_reply
+from comap_jax.data.actions import parse_action, split_reply
 from comap_jax.data.episode import Episode, Step, Text
 from comap_jax.data.thinking import Thinking
 from comap_jax.envs.endings import ENDING_TOKENS, Ending
@@ -382,3 +382,11 @@ class History:
 
     def _future(self, future: Text) -> Tokens:
         return self.prompts.body(future)[: self.prompts.settings.prediction_tokens]
+
+
+def command(history: History, written: Text) -> Text:
+    """The action in a sample. A bare action keeps the very ids that were sampled."""
+    if written.text in history.listed:
+        return Text(written.text, written.ids)
+    action = parse_action(written.text)
+    return Text(action, written.ids) if action == written.text.strip() else history.prompts.action(action)

@@ -4,8 +4,8 @@ import dataclasses
 import math
 from typing import NamedTuple
 
-from comap_jax.data.actions import command
 from comap_jax.data.episode import ABSENT, Episode, Step
+from comap_jax.data.prompts import command
 from comap_jax.envs.endings import Ending
 from comap_jax.rollout import moves
 from comap_jax.rollout.episodes import Actor
@@ -30,7 +30,9 @@ async def predict_again(slot: Slot, episode: Episode, actor: Actor, hinted: bool
     steps, prompts = [], actor.prompts
     for history, step in prompts.replay(episode):
         if hinted:
-            prediction = await write_outcome(actor.means(slot), prompts, history.predicting(step.action, step.outcome))
+            prediction = await write_outcome(
+                actor.prediction_context(slot), prompts, history.predicting(step.action, step.outcome)
+            )
         else:
             prediction = await actor.predict(slot, history, step.action)
         steps.append(dataclasses.replace(step, action_prediction=prediction))

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 
 import optax
 
-from comap_jax.data.actions import command, split_reply
+from comap_jax.data.actions import split_reply
 from comap_jax.data.episode import ABSENT, UNKNOWN, Step, Text
 from comap_jax.data.lessons import lessons_of
-from comap_jax.data.prompts import History
+from comap_jax.data.prompts import History, command
 from comap_jax.data.rows import Example
 from comap_jax.models.roles import POLICY
 from comap_jax.models.tokenizer import Tokens

@@ -40,7 +40,7 @@ class Compiled:
     scratch: int
 
 
-class Planner:
+class Estimator:
     def __init__(self, experiment: Experiment, topology: Topology, sizes: workload.Workload) -> None:
         experiment.check_trainable()
         self.experiment, self.topology, self.sizes = experiment, topology, sizes

@@ -10,19 +10,18 @@ from typing import Any
 from comap_jax.agents.agent import Agent, Turn
 from comap_jax.agents.policy import Decoding, Policy
 from comap_jax.agents.react import React
-from comap_jax.data.actions import command
 from comap_jax.data.episode import ABSENT, Episode, Step, Text
-from comap_jax.data.prompts import History, Prompts
+from comap_jax.data.prompts import History, Prompts, command
 from comap_jax.envs.endings import Ending
 from comap_jax.envs.protocol import Language, Observation
 from comap_jax.models.roles import POLICY, TEACHER, WORLD_MODEL
 from comap_jax.objectives.world import NEAR_MISSES, SAMPLED_PREDICTION
 from comap_jax.rollout import moves
-from comap_jax.rollout.labeler import Evidence, Labeler
+from comap_jax.rollout.labeler import Labeler, Supervision
 from comap_jax.rollout.scheduler import Slot
 from comap_jax.rollout.transcript import Transcript
 from comap_jax.world_models.beliefs import Beliefs
-from comap_jax.world_models.protocol import Means, Remembers, WorldModel, sees_the_future
+from comap_jax.world_models.protocol import PredictionContext, Remembers, WorldModel, sees_the_future
 from comap_jax.world_models.trained import TrainedWorldModel, write_ending, write_outcome
 
 _STUDENT = TrainedWorldModel()
@@ -32,14 +31,14 @@ Memories = Mapping[str, Any]
 
 @dataclasses.dataclass(frozen=True)
 class Actor:
-    """An agent, and the terms on which it plays. With no `evidence` it only ever resets and steps."""
+    """An agent, and the terms on which it plays. With no `supervision` it only ever resets and steps."""
 
     agent: Agent
     prompts: Prompts
     language: Language
     decoding: Decoding
     max_steps: int
-    evidence: Evidence | None = None
+    supervision: Supervision | None = None
     #: Record a prediction for every executed action, to score or distil the world model.
     predict_actions: bool = True
     world_model: WorldModel = _STUDENT
@@ -61,21 +60,21 @@ class Actor:
     def policy(self, slot: Slot, seed: str) -> Policy:
         return Policy(functools.partial(slot.generate, POLICY), self.decoding, seed)
 
-    def means(self, slot: Slot) -> Means:
+    def prediction_context(self, slot: Slot) -> PredictionContext:
         async def probe(action: str) -> str:
             return (await _probe(slot, [action])).text
 
         generate, cheats = functools.partial(slot.generate, WORLD_MODEL), sees_the_future(self.world_model)
-        return Means(generate, probe if cheats else None, self.language, self.memories.get("world_model"))
+        return PredictionContext(generate, probe if cheats else None, self.language, self.memories.get("world_model"))
 
     async def predict(self, slot: Slot, history: History, action: Text) -> Text:
         """A prediction that needs no environment."""
-        return await self.honest.world_model.predict(self.means(slot), history, action)
+        return await self.honest.world_model.predict(self.prediction_context(slot), history, action)
 
     async def predict_ending(self, slot: Slot, history: History, action: Text, outcome: Text) -> Ending:
         """A world model that never learnt endings leaves them to the language, if that can tell."""
         if self.predicts_endings:
-            return await write_ending(self.means(slot), history, action, outcome)
+            return await write_ending(self.prediction_context(slot), history, action, outcome)
         language, turns = self.language, (*history.past, (action.text, outcome.text))
         won = language.judges_success and language.solved(history.task, Beliefs.of(language, history.task, turns).known)
         return Ending(float(won), won, won)
@@ -96,7 +95,7 @@ class Actor:
         return Turn(
             transcript.history,
             self.policy(slot, f"{seed}/{len(transcript.steps)}"),
-            functools.partial(self.world_model.predict, self.means(slot)),
+            functools.partial(self.world_model.predict, self.prediction_context(slot)),
             self.language,
             predict_ending=functools.partial(self.predict_ending, slot),
             probe=functools.partial(_probe, slot) if sees_the_future(self.agent) else None,
@@ -119,7 +118,7 @@ class Actor:
     async def play(self, slot: Slot, task: str, seed: str, group: int = 0) -> Episode:
         seen = await slot.call(moves.reset, task)
         transcript = Transcript(self.prompts, self.language, task, seen.text)
-        labeler = self._labeler(self.evidence, slot, transcript, seed) if self.evidence else None
+        labeler = self._labeler(self.supervision, slot, transcript, seed) if self.supervision else None
 
         while not seen.done and len(transcript.steps) < self.max_steps:
             transcript.offer(seen.admissible)
@@ -169,18 +168,20 @@ class Actor:
             step = dataclasses.replace(step, action_prediction=await self.foresee(slot, history, step))
         if self.sample_predictions:
             sampling = {"temperature": 1.0, "seed": f"{seed}/{len(transcript.steps)}/prediction"}
-            sample = await write_outcome(self.means(slot), self.prompts, history.predicting(step.action), **sampling)
+            sample = await write_outcome(
+                self.prediction_context(slot), self.prompts, history.predicting(step.action), **sampling
+            )
             step = step.with_extra(SAMPLED_PREDICTION, sample.ids)
         return step
 
-    def _labeler(self, evidence: Evidence, slot: Slot, transcript: Transcript, seed: str) -> Labeler:
+    def _labeler(self, supervision: Supervision, slot: Slot, transcript: Transcript, seed: str) -> Labeler:
         async def ask_teacher(action: Text, outcome: Text) -> Text:
-            means = Means(functools.partial(slot.generate, TEACHER))
-            return await write_outcome(means, self.prompts, transcript.history.predicting(action, hint=outcome))
+            context = PredictionContext(functools.partial(slot.generate, TEACHER))
+            return await write_outcome(context, self.prompts, transcript.history.predicting(action, hint=outcome))
 
         play_out = functools.partial(dataclasses.replace(self, agent=React()).play_out, slot, transcript, seed)
         predict, chance = functools.partial(self.outlook, slot), self.policy(slot, seed).chance
-        return Labeler(evidence, slot, transcript, random.Random(seed), play_out, ask_teacher, predict, chance, seed)
+        return Labeler(supervision, slot, transcript, random.Random(seed), play_out, ask_teacher, predict, chance, seed)
 
     async def learn(self, slot: Slot, episodes: Sequence[Episode], seed: str) -> Memories:
         """The memories after these training episodes."""

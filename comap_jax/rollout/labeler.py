@@ -4,9 +4,8 @@ import dataclasses
 import random
 from collections.abc import Awaitable, Callable
 
-from comap_jax.data.actions import command
 from comap_jax.data.episode import UNKNOWN, Step, Text
-from comap_jax.data.prompts import History
+from comap_jax.data.prompts import History, command
 from comap_jax.envs.endings import Ending
 from comap_jax.envs.protocol import Observation
 from comap_jax.errors import UserError, at_least
@@ -55,7 +54,7 @@ class Labeling:
 
 
 @dataclasses.dataclass(frozen=True)
-class Evidence:
+class Supervision:
     """What a labeler may use."""
 
     settings: Labeling
@@ -75,7 +74,7 @@ class Evidence:
 class Labeler:
     """Plays one episode's decisions, and gives each the label that it alone can settle."""
 
-    evidence: Evidence
+    supervision: Supervision
     slot: Slot
     transcript: Transcript
     rng: random.Random
@@ -98,10 +97,10 @@ class Labeler:
 
     @property
     def gates_before_acting(self) -> bool:
-        return self.evidence.snapshots and self.evidence.settings.act_on_gated_states
+        return self.supervision.snapshots and self.supervision.settings.act_on_gated_states
 
     def explores(self) -> bool:
-        return self.rng.random() < self.evidence.settings.exploration
+        return self.rng.random() < self.supervision.settings.exploration
 
     async def gate_state(self, action: Text, prediction: Text) -> Text:
         """The world-state gate, before acting: the prediction, or the real outcome if they disagree."""
@@ -110,25 +109,27 @@ class Labeler:
         return gated.draft_outcome if gated.state_gated else prediction
 
     async def play(self, step: Step) -> tuple[Step, Observation]:
-        history, language, evidence = self.transcript.history, self.transcript.language, self.evidence
+        history, language, supervision = self.transcript.history, self.transcript.language, self.supervision
         drafted = command(history, step.draft)
         refined = command(history, step.refined) if step.refined else drafted
         differs = language.canonical(refined.text) != language.canonical(drafted.text)
-        if evidence.expert:
+        if supervision.expert:
             step = await self._ask_expert(step, drafted)
-        elif differs and evidence.snapshots and evidence.rewards and self._branched < evidence.settings.branches:
+        elif (
+            differs and supervision.snapshots and supervision.rewards and self._branched < supervision.settings.branches
+        ):
             self._branched += 1
             step = labels.by_branches(step, drafted, refined, await self._end(drafted), await self._end(refined))
 
         compared = await self._compare(step)
-        if evidence.snapshots:
+        if supervision.snapshots:
             await self._probe({drafted.text, refined.text} - {step.action.text})
         seen = self._outcomes[step.action.text] = await self.slot.call(moves.step, step.action.text)
         if of_draft := self._outcomes.get(drafted.text):
             step = await self._gate(step, drafted)
-            if step.revise_label == UNKNOWN and not evidence.expert:
+            if step.revise_label == UNKNOWN and not supervision.expert:
                 of_refined = self._outcomes.get(refined.text) if differs else None
-                if not evidence.rewards:
+                if not supervision.rewards:
                     of_draft, of_refined = Observation(of_draft.text), None
                 step = labels.by_outcomes(step, refined, of_draft, of_refined, language)
         if compared:
@@ -139,12 +140,12 @@ class Labeler:
     async def _compare(self, step: Step) -> list[str]:
         """The listed actions that foresight compares here, some of which it probes. Of a group's episodes that come
         to one state, the first does that for all."""
-        history, evidence, settings = self.transcript.history, self.evidence, self.evidence.settings
-        if not (step.listed and evidence.outlooks and evidence.outlooks.claim(history, self.seed)):
+        history, supervision, settings = self.transcript.history, self.supervision, self.supervision.settings
+        if not (step.listed and supervision.outlooks and supervision.outlooks.claim(history, self.seed)):
             return []
         others = [action for action in history.listed if action != step.action.text]
         drawn = self.rng.sample(others, min(len(others), settings.candidates - 1))
-        await self._probe(set(drawn[: settings.probes * evidence.snapshots]))
+        await self._probe(set(drawn[: settings.probes * supervision.snapshots]))
         return [action for action in history.listed if action in drawn or action == step.action.text]
 
     async def _look_ahead(self, step: Step, compared: list[str]) -> Step:
@@ -154,8 +155,8 @@ class Labeler:
         for action in compared:
             seen = self._outcomes.get(action) or await self.predict(history, prompts.listed(action))
             options[action] = Option(await self.chance(history, action), seen.text, Ending.of(seen))
-        assert self.evidence.outlooks
-        self.evidence.outlooks.add(history, options)
+        assert self.supervision.outlooks
+        self.supervision.outlooks.add(history, options)
         if not (others := sorted(self._outcomes.keys() - {step.action.text, step.draft.text})):
             return step
         seen = self._outcomes[other := self.rng.choice(others)]
@@ -175,16 +176,16 @@ class Labeler:
             return step
         if self._agreement == UNKNOWN:
             reference = (
-                (await self.ask_teacher(drafted, step.draft_outcome)).text if self.evidence.teacher else seen.text
+                (await self.ask_teacher(drafted, step.draft_outcome)).text if self.supervision.teacher else seen.text
             )
             self._agreement = delta_f1(transcript.language, transcript.beliefs.known, step.prediction.text, reference)
-        gated = self._agreement < self.evidence.settings.tau_wm
+        gated = self._agreement < self.supervision.settings.tau_wm
         return dataclasses.replace(step, agreement=self._agreement, state_gated=gated)
 
     async def _end(self, action: Text, by_expert: bool = False) -> End:
         """Plays a branch out, and goes back."""
         if by_expert:
-            endings = await self.slot.call(moves.expert_plays_out, action.text, self.evidence.max_steps)
+            endings = await self.slot.call(moves.expert_plays_out, action.text, self.supervision.max_steps)
             self.expert_queries += len(endings) - 1
         else:
             await self.slot.call(moves.mark)
@@ -195,14 +196,14 @@ class Labeler:
 
     async def _ask_expert(self, step: Step, drafted: Text) -> Step:
         """The two-branch label. Without snapshots, any draft but the expert's action is to be revised."""
-        language, settings = self.transcript.language, self.evidence.settings
+        language, settings = self.transcript.language, self.supervision.settings
         expert = self.transcript.history.prompts.action(await self.slot.call(moves.ask_expert))
         self.expert_queries += 1
-        if self.evidence.thoughts or self.transcript.history.prompts.thinking.budget:
+        if self.supervision.thoughts or self.transcript.history.prompts.thinking.budget:
             step = dataclasses.replace(step, expert_thought=await self.slot.call(moves.ask_thought))
         differs = language.canonical(expert.text) != language.canonical(drafted.text)
         by_expert = settings.continuation == "expert"
-        if differs and self.evidence.snapshots:
+        if differs and self.supervision.snapshots:
             ends = await self._end(drafted, by_expert), await self._end(expert, by_expert)
             step = step if by_expert else labels.labelled(step, False, drafted)
             step = labels.by_branches(step, drafted, expert, *ends)

@@ -26,8 +26,8 @@ from comap_jax.models.vocabulary import train_tokenizer
 from comap_jax.rollout import moves
 from comap_jax.rollout.episodes import transcribe
 from comap_jax.rollout.scheduler import Slot
+from comap_jax.run.auxiliary import OTHERS, AuxiliaryLabeler, shown_in
 from comap_jax.run.context import RolloutContext
-from comap_jax.run.tutor import OTHERS, Tutor, shown_in
 from comap_jax.world_models.beliefs import Beliefs, as_target
 
 _TOKENIZER_EPISODES = 1024
@@ -144,7 +144,7 @@ class Demonstrations:
         played, prompting, language = self._first, self._experiment.prompting, self._context.env.language
         texts = [text.replace("{instructions}", language.instructions) for text in prompting.phrases().values()]
         texts += (text for demonstration in played for text in _texts(demonstration, language, prompting))
-        taught = [self.tutor.lessons(shown_in(one, language), seed) for (_, seed), one in self._kept.items()]
+        taught = [self.auxiliary.lessons(shown_in(one, language), seed) for (_, seed), one in self._kept.items()]
         # A line at a time, or each question would count as a text that is seen once.
         asked = (
             text
@@ -158,7 +158,7 @@ class Demonstrations:
         return train_tokenizer(texts, model.vocabulary, prompting.grids, model.whole_names)
 
     def job(self, prompts: Prompts) -> Callable[..., Coroutine[Any, Any, Episode]]:
-        tutor = self.tutor  # It plays its demonstrations now, since a job cannot wait for others.
+        auxiliary = self.auxiliary  # It plays its demonstrations now, since a job cannot wait for others.
         # If random play never wins, its best quarter is imitated, or the policy could not even write an action.
         wanders, bar = not (self._file or self._context.env.has_expert), math.inf
         if wanders and not any(it.success for it in self._first):
@@ -171,14 +171,14 @@ class Demonstrations:
             episode = transcribe(shown, prompts, self._context.env.language)
             rng, share = random.Random(f"{seed}/rehearsal"), self._experiment.warmup.rehearsal
             steps = [_rehearsed(step) if rng.random() < share else step for step in episode.steps]
-            return await tutor.teach(slot, dataclasses.replace(episode, steps=tuple(steps), group=group), seed)
+            return await auxiliary.teach(slot, dataclasses.replace(episode, steps=tuple(steps), group=group), seed)
 
         return demonstrate
 
     @functools.cached_property
-    def tutor(self) -> Tutor:
+    def auxiliary(self) -> AuxiliaryLabeler:
         others = self.tasks(OTHERS) if self._experiment.teachers else []
-        return Tutor(self._context, self.text, others, by_scene=not self._file)
+        return AuxiliaryLabeler(self._context, self.text, others, by_scene=not self._file)
 
 
 def _earned(shown: moves.Demonstration) -> float:

@@ -7,8 +7,8 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from comap_jax.agents.apprentice import Apprentice
 from comap_jax.agents.react import React
+from comap_jax.agents.warmup import WarmupAgent
 from comap_jax.data.episode import Episode
 from comap_jax.evaluation.collected import collection_metrics
 from comap_jax.experiment.plan import RunStep
@@ -20,7 +20,7 @@ from comap_jax.objectives.world import SelfDistillation
 from comap_jax.rollout import labels
 from comap_jax.rollout.episodes import Actor
 from comap_jax.rollout.foresight import Outlooks
-from comap_jax.rollout.labeler import Evidence
+from comap_jax.rollout.labeler import Supervision
 from comap_jax.rollout.postprocessing.protocol import Setting
 from comap_jax.rollout.scheduler import Job, Slot
 from comap_jax.run.context import RolloutContext
@@ -77,7 +77,7 @@ class _Shards:
         self._is_a_round = bool(step.round) and not step.imitates
         self._demonstrate = demonstrations.job(actor.prompts) if step.imitates else None
         self._learner = _learner(step, context, actor)
-        self._tutor = demonstrations.tutor if step.round == 0 else None
+        self._auxiliary = demonstrations.auxiliary if step.round == 0 else None
         practises = self._is_a_round and step.objective.has(ImaginedAction)
         self._openings = experiment.imagination.openings if practises else 0
 
@@ -161,13 +161,13 @@ class _Shards:
         seed, actor = episode_seed(self._seed, group, member), self._learner
         if self._demonstrate:
             return [await self._demonstrate(slot, task=task, seed=seed, group=group)]
-        if outlooks and actor.evidence:
-            actor = dataclasses.replace(actor, evidence=dataclasses.replace(actor.evidence, outlooks=outlooks))
+        if outlooks and actor.supervision:
+            actor = dataclasses.replace(actor, supervision=dataclasses.replace(actor.supervision, outlooks=outlooks))
         if self._is_a_round and (group * self._step.group_size + member) % self._experiment.rounds.reflect_every:
             return [await _drafting(actor, slot, task, seed, group)]
         episodes = [await actor.play(slot, task, seed, group)]
-        if self._tutor:
-            return [await self._tutor.teach(slot, episodes[0], seed)]
+        if self._auxiliary:
+            return [await self._auxiliary.teach(slot, episodes[0], seed)]
         for postprocessor in self._experiment.rounds.postprocessors if self._is_a_round else ():
             terms = frozenset(term.name for term in self._step.objective.in_force)
             actor = dataclasses.replace(self._actor, decoding=self._experiment.decoding)
@@ -190,7 +190,7 @@ def _asks_the_teacher(step: RunStep, context: RolloutContext) -> bool:
 
 def _learner(step: RunStep, context: RolloutContext, actor: Actor) -> Actor:
     experiment, warming_up = context.experiment, step.round == 0
-    evidence = Evidence(
+    supervision = Supervision(
         experiment.labeling,
         snapshots=context.env.has_snapshots,
         expert=(warming_up and context.env.has_expert) or experiment.labeling.dagger,
@@ -199,9 +199,9 @@ def _learner(step: RunStep, context: RolloutContext, actor: Actor) -> Actor:
         teacher=_asks_the_teacher(step, context),
         thoughts=warming_up and bool(experiment.teachers),
     )
-    actor = dataclasses.replace(actor, decoding=experiment.decoding, evidence=evidence)
+    actor = dataclasses.replace(actor, decoding=experiment.decoding, supervision=supervision)
     if warming_up:
-        return dataclasses.replace(actor, agent=Apprentice(), world_model=TrainedWorldModel())
+        return dataclasses.replace(actor, agent=WarmupAgent(), world_model=TrainedWorldModel())
     distils = step.objective.world_teacher
     samples = isinstance(distils, SelfDistillation) and distils.sampled
     agent = experiment.agent_of(step.round or 0)

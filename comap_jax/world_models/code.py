@@ -20,7 +20,7 @@ from comap_jax.envs.shared.pddl.relations import Relation, type_predicate
 from comap_jax.errors import at_least
 from comap_jax.world_models.atoms import Atom, as_atom, as_text, things_in, written
 from comap_jax.world_models.beliefs import Beliefs, as_delta
-from comap_jax.world_models.protocol import Ask, Means
+from comap_jax.world_models.protocol import Ask, PredictionContext
 
 #: `things` are words, `predicates` have their arities, and `actions` their PDDL.
 Domain = dict[str, Any]
@@ -46,9 +46,9 @@ class CodeWorldModel:
     def __post_init__(self) -> None:
         at_least(self, attempts=1, actions=1, transitions=1)
 
-    async def predict(self, means: Means, history: History, action: Text) -> Text:
+    async def predict(self, context: PredictionContext, history: History, action: Text) -> Text:
         """The change in the player's facts. A command that has no action changes nothing."""
-        domain, known = means.memory, Beliefs.of(means.language, history.task, history.past).known
+        domain, known = context.memory, Beliefs.of(context.language, history.task, history.past).known
         after = known
         name, arguments = as_atom(action.text, domain["things"] if domain else ())
         if domain and name in domain["actions"]:

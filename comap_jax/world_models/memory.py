@@ -9,13 +9,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from comap_jax.data.episode import Episode, Step, Text
-from comap_jax.data.lessons import Lesson, Shown
+from comap_jax.data.lessons import AuxiliaryExample, Shown
 from comap_jax.data.prompts import History, Prompts
 from comap_jax.envs.protocol import Facts, Language
 from comap_jax.errors import at_least
 from comap_jax.models.tokenizer import Tokens
 from comap_jax.world_models.beliefs import Beliefs, believe
-from comap_jax.world_models.protocol import Ask, Means
+from comap_jax.world_models.protocol import Ask, PredictionContext
 from comap_jax.world_models.trained import write_outcome
 
 #: `transitions` are [observation, action, outcome], and `rules` are [text, evidence].
@@ -50,8 +50,8 @@ class MemoryWorldModel:
     def writes(self) -> str:
         return "rules" if self.rules else ""
 
-    async def predict(self, means: Means, history: History, action: Text) -> Text:
-        prompts, memory = history.prompts, means.memory or _EMPTY
+    async def predict(self, context: PredictionContext, history: History, action: Text) -> Text:
+        prompts, memory = history.prompts, context.memory or _EMPTY
         rules = _whole_rules(prompts, [text for text, _ in self._shown(memory["rules"])])
         recalled = self.recall(memory, history.latest, action.text)
         # A model that is given no instructions could not read a label either.
@@ -59,7 +59,7 @@ class MemoryWorldModel:
         preface = prompts.tokenizer.encode(here)
         examples = list(_fitting(prompts, recalled, there, 2 * prompts.note_room - len(rules + preface)))[::-1]
         prompt = history.predicting(action, examples=examples, preface=preface, rules=rules)
-        return await write_outcome(means, prompts, prompt)
+        return await write_outcome(context, prompts, prompt)
 
     def recall(self, memory: Memory, observation: str, action: str) -> list[list[str]]:
         """The likest first, by Jaccard overlap of actions, and then of the observations before them. An action that
@@ -88,7 +88,9 @@ class MemoryWorldModel:
             "rules": await self._revised(memory["rules"], episodes, language, ask) if self.rules else [],
         }
 
-    def lessons(self, shown: Shown, others: Sequence[Shown], rng: random.Random) -> Iterator[tuple[int, Lesson]]:
+    def lessons(
+        self, shown: Shown, others: Sequence[Shown], rng: random.Random
+    ) -> Iterator[tuple[int, AuxiliaryExample]]:
         """A rule only restates a transition."""
         if not (met := _distinct([it.before, it.action, it.reply] for other in others for it in other.moves)):
             return
@@ -96,10 +98,10 @@ class MemoryWorldModel:
             move, rules = shown.moves[index], rng.choices(met, k=rng.randint(0, min(8, self.rules)))
             recalled = self.recall({"transitions": met}, move.before, move.action)[::-1]
             listed = "".join(_listed(f"{action} gave {reply}") for _, action, reply in rules)
-            yield index, Lesson("predict", listed, turns=[(action, reply) for _, action, reply in recalled])
+            yield index, AuxiliaryExample("predict", listed, turns=[(action, reply) for _, action, reply in recalled])
         if self.rules and rng.random() < _RULE_LESSONS:
             request = rule_request(move.before, move.action, rng.choice(met)[2], move.reply)
-            yield index, Lesson("ask", request, f"{move.action} gave {move.reply}")
+            yield index, AuxiliaryExample("ask", request, f"{move.action} gave {move.reply}")
 
     def _shown(self, rules: list[list[Any]]) -> list[list[Any]]:
         return heapq.nlargest(self.rules, (rule for rule in rules if rule[1] > 0), lambda rule: rule[1])

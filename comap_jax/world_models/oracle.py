@@ -5,13 +5,13 @@ from typing import ClassVar
 
 from comap_jax.data.episode import Text
 from comap_jax.data.prompts import History
-from comap_jax.world_models.protocol import Means
+from comap_jax.world_models.protocol import PredictionContext
 
 
 @dataclasses.dataclass(frozen=True)
 class OracleWorldModel:
     sees_the_future: ClassVar[bool] = True
 
-    async def predict(self, means: Means, history: History, action: Text) -> Text:
-        assert means.probe
-        return history.prompts.observation(await means.probe(action.text))
+    async def predict(self, context: PredictionContext, history: History, action: Text) -> Text:
+        assert context.probe
+        return history.prompts.observation(await context.probe(action.text))

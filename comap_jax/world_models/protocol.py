@@ -14,7 +14,7 @@ Ask = Callable[[str], Awaitable[str]]
 
 
 @dataclasses.dataclass(frozen=True)
-class Means:
+class PredictionContext:
     #: Samples from the world model's weights.
     generate: Callable[..., Awaitable[Completion]]
     #: An action's real outcome. Only a world model that `sees_the_future` is given this.
@@ -26,7 +26,7 @@ class Means:
 
 @runtime_checkable
 class WorldModel(Protocol):
-    async def predict(self, means: Means, history: History, action: Text) -> Text: ...
+    async def predict(self, context: PredictionContext, history: History, action: Text) -> Text: ...
 
 
 @runtime_checkable

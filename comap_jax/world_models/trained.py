@@ -6,26 +6,26 @@ from typing import Any
 from comap_jax.data.episode import Text
 from comap_jax.data.prompts import History, Prompt, Prompts, flatten
 from comap_jax.envs.endings import ENDING_TOKENS, Ending
-from comap_jax.world_models.protocol import Means
+from comap_jax.world_models.protocol import PredictionContext
 
 
 @dataclasses.dataclass(frozen=True)
 class TrainedWorldModel:
-    async def predict(self, means: Means, history: History, action: Text) -> Text:
-        return await write_outcome(means, history.prompts, history.predicting(action), expected=history.latest_ids)
+    async def predict(self, context: PredictionContext, history: History, action: Text) -> Text:
+        return await write_outcome(context, history.prompts, history.predicting(action), expected=history.latest_ids)
 
 
-async def write_outcome(means: Means, prompts: Prompts, prompt: Prompt, **sampling: Any) -> Text:
+async def write_outcome(context: PredictionContext, prompts: Prompts, prompt: Prompt, **sampling: Any) -> Text:
     """The likeliest outcome, decoded greedily, unless `sampling` gives a temperature and a seed."""
     settings = {"max_tokens": prompts.settings.prediction_tokens, "stops": prompts.tokenizer.stops, "expected": ()}
-    completion = await means.generate(prompt=flatten(prompt), **settings | sampling)
+    completion = await context.generate(prompt=flatten(prompt), **settings | sampling)
     return prompts.sampled(completion.tokens, completion.log_probs)
 
 
-async def write_ending(means: Means, history: History, action: Text, outcome: Text) -> Ending:
+async def write_ending(context: PredictionContext, history: History, action: Text, outcome: Text) -> Ending:
     """The likeliest reward and end, after an action that had this outcome."""
     prompts = history.prompts
-    completion = await means.generate(
+    completion = await context.generate(
         prompt=flatten(history.ending(action, outcome)),
         max_tokens=ENDING_TOKENS,
         stops=prompts.tokenizer.stops,

@@ -10,7 +10,7 @@ from comap_jax.agents.policy import Decoding, Policy
 from comap_jax.data.actions import parse_action
 from comap_jax.data.prompts import History
 from comap_jax.sampling.requests import Completion
-from comap_jax.world_models.protocol import Means
+from comap_jax.world_models.protocol import PredictionContext
 from comap_jax.world_models.trained import TrainedWorldModel
 
 
@@ -22,7 +22,10 @@ def decide(bench, p, q, refined, explore=False, tau_c=0.0):
         ids = (*bench.tokenizer.encode(next(texts)), bench.tokenizer.end_of_turn)
         return Completion(ids, (math.log(q),) * len(ids), p)
 
-    models = Policy(generate, Decoding(), "seed"), functools.partial(TrainedWorldModel().predict, Means(generate))
+    models = (
+        Policy(generate, Decoding(), "seed"),
+        functools.partial(TrainedWorldModel().predict, PredictionContext(generate)),
+    )
     return asyncio.run(
         Comap(0.5, 0.6, tau_c).decide(Turn(History(bench.prompts, (1,)), *models, bench.env.language, explore))
     )

@@ -11,9 +11,9 @@ from scipy.special import log_softmax
 from comap_jax.agents.comap import Comap
 from comap_jax.agents.react import React
 from comap_jax.agents.thoughts import ChainOfThought
-from comap_jax.data.actions import command, split_reply
+from comap_jax.data.actions import split_reply
 from comap_jax.data.episode import Step
-from comap_jax.data.prompts import Prompting, Prompts, flatten
+from comap_jax.data.prompts import Prompting, Prompts, command, flatten
 from comap_jax.errors import UserError
 from comap_jax.models.tokenizer import Tokenizer
 from comap_jax.objectives import advantages

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 from scipy.special import log_softmax, rel_entr, softmax
 
-from comap_jax.agents.apprentice import Apprentice
 from comap_jax.agents.comap import Comap
-from comap_jax.data.actions import command
+from comap_jax.agents.warmup import WarmupAgent
 from comap_jax.data.episode import ABSENT
+from comap_jax.data.prompts import command
 from comap_jax.experiment import configuration
 from comap_jax.rollout.episodes import transcribe
 from comap_jax.training.step import TrainState, gradients_of
@@ -29,13 +29,13 @@ def paper():
 def episodes(bench, paper):
     """A demonstration, two-branch labels, and a round's episodes in which the gate both opened and stayed shut."""
     labelled = bench.play(
-        bench.tasks[1:3], agent=Apprentice(), evidence=bench.evidence(expert=True, settings=paper.labeling)
+        bench.tasks[1:3], agent=WarmupAgent(), supervision=bench.supervision(expert=True, settings=paper.labeling)
     )
     first, *rest = labelled[0].steps
     labelled[0] = dataclasses.replace(
         labelled[0], steps=(dataclasses.replace(first, revise_label=1.0, target=first.expert), *rest)
     )
-    terms = {"evidence": bench.evidence(settings=paper.labeling, rewards=False), "sample_predictions": True}
+    terms = {"supervision": bench.supervision(settings=paper.labeling, rewards=False), "sample_predictions": True}
     played = [bench.play(bench.tasks[3:4], agent=Comap(tau, 0.0), **terms)[0] for tau in (0.0, 1.0)]
     assert {step.revised for episode in played for step in episode.steps} == {False, True}
     return [transcribe(bench.demonstrations[0], bench.prompts, bench.env.language)], labelled, played
@@ -109,7 +109,7 @@ def test_distillation_follows_a_sample_of_the_students(episodes):
 @pytest.mark.parametrize("agrees", [True, False])
 def test_the_world_state_gate_compares_the_student_with_the_teacher_and_the_agent_acts_on_it(bench, paper, agrees):
     stage = Stage(bench, lambda *_: "go sink", lambda *_: "At stove. You see egg.", agent=Comap())
-    stage.actor = dataclasses.replace(stage.actor, evidence=bench.evidence(settings=paper.labeling, teacher=True))
+    stage.actor = dataclasses.replace(stage.actor, supervision=bench.supervision(settings=paper.labeling, teacher=True))
     stage.teacher = Script(bench.tokenizer, lambda *_: "At stove. You see egg." if agrees else "At table.")
     (step,) = stage.play().steps
     assert step.observation.text in stage.teacher.heard[0][-1] and len(stage.teacher.heard) == 1

@@ -5,7 +5,7 @@ import pytest
 
 from comap_jax.experiment import configuration
 from comap_jax.models.config import Architecture
-from comap_jax.planning.plan import Planner
+from comap_jax.planning.plan import Estimator
 from comap_jax.planning.topologies import Topology
 from comap_jax.planning.workload import Workload
 
@@ -24,6 +24,6 @@ def planner(tmp_path_factory):
 
     def build(*bindings):
         experiment, _ = configuration.load(["alfworld_qwen3_4b"], [*small, *bindings], default="")
-        return Planner(experiment, Topology.named("v5e-4"), Workload())
+        return Estimator(experiment, Topology.named("v5e-4"), Workload())
 
     return build

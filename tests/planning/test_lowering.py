@@ -9,7 +9,7 @@ import pytest
 
 from comap_jax.experiment import configuration
 from comap_jax.models.kernels import pallas
-from comap_jax.planning.plan import Planner
+from comap_jax.planning.plan import Estimator
 from comap_jax.planning.topologies import Topology
 from comap_jax.planning.workload import Workload
 
@@ -41,7 +41,7 @@ def qwen3_4b(monkeypatch):
 
     def build(*bindings):
         experiment, _ = configuration.load(["alfworld_qwen3_4b", "pod"], bindings)
-        return Planner(experiment, Topology.named("v5e-16"), Workload())
+        return Estimator(experiment, Topology.named("v5e-16"), Workload())
 
     monkeypatch.setattr(Topology, "devices", chips)
     return build

@@ -58,9 +58,13 @@ class Scripted:
         )
 
 
-def scripted(bench, script, make_env=household, **evidence):
+def scripted(bench, script, make_env=household, **supervision):
     (episode,) = bench.play(
-        bench.tasks[:1], make_env, agent=Scripted(script), max_steps=len(script), evidence=bench.evidence(**evidence)
+        bench.tasks[:1],
+        make_env,
+        agent=Scripted(script),
+        max_steps=len(script),
+        supervision=bench.supervision(**supervision),
     )
     return episode
 
@@ -71,9 +75,9 @@ def texts(episode):
 
 @pytest.mark.slow
 def test_episodes_do_not_depend_on_workers_or_on_how_many_share_the_sampler(bench):
-    together = bench.play(bench.tasks[:7], evidence=bench.evidence())
-    assert bench.play(bench.tasks[:7], evidence=bench.evidence(), workers=2) == together
-    alone = bench.play(bench.tasks[:7], batching=Batching(1, 1, 8, 4), evidence=bench.evidence())
+    together = bench.play(bench.tasks[:7], supervision=bench.supervision())
+    assert bench.play(bench.tasks[:7], supervision=bench.supervision(), workers=2) == together
+    alone = bench.play(bench.tasks[:7], batching=Batching(1, 1, 8, 4), supervision=bench.supervision())
     assert list(map(texts, alone)) == list(map(texts, together))
 
 
@@ -130,8 +134,8 @@ def test_the_agent_sees_a_real_outcome_only_when_told_to_act_on_gated_states(ben
             return super().step("go sink")
 
     def first_step(act):
-        evidence = bench.evidence(settings=Labeling(act_on_gated_states=act))
-        return bench.play(bench.tasks[:1], Surprising, evidence=evidence)[0].steps[0]
+        supervision = bench.supervision(settings=Labeling(act_on_gated_states=act))
+        return bench.play(bench.tasks[:1], Surprising, supervision=supervision)[0].steps[0]
 
     blind, told = first_step(False), first_step(True)
     assert (blind.state_gated, blind.saw_outcome, told.state_gated, told.saw_outcome) == (True, False, True, True)
@@ -166,7 +170,7 @@ class Scrambled(Expertless):
 def test_scrambling_rewards_and_success_changes_the_gradient_only_if_they_are_used(bench, gradients, use_rewards):
     def gradient(seed):
         episodes = bench.play(
-            bench.tasks[:1] * 4, functools.partial(Scrambled, seed), evidence=bench.evidence(rewards=use_rewards)
+            bench.tasks[:1] * 4, functools.partial(Scrambled, seed), supervision=bench.supervision(rewards=use_rewards)
         )
         replayed = dataclasses.replace(bench.episodes[2], success=bool(seed))
         examples = bench.examples(Objective(EVERY_TERM), [*episodes, replayed], Advantages(use_rewards=use_rewards))

@@ -131,8 +131,8 @@ def test_a_listed_action_that_would_be_cut_is_refused(bench):
 
 def labelled(bench, prompts, game, task, size=4, **labeling):
     outlooks = Outlooks(envs.Language(), 2)
-    evidence = bench.evidence(settings=Labeling(**labeling), outlooks=outlooks)
-    return outlooks.labelled(played(bench, prompts, game, [task] * size, evidence=evidence), prompts, task)
+    supervision = bench.supervision(settings=Labeling(**labeling), outlooks=outlooks)
+    return outlooks.labelled(played(bench, prompts, game, [task] * size, supervision=supervision), prompts, task)
 
 
 def test_foresight_teaches_the_action_that_survives_and_a_group_probes_a_state_once(bench, prompts):

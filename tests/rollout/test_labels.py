@@ -18,7 +18,7 @@ from comap_jax.objectives.policy import RefinedAction
 from comap_jax.objectives.world import NextState, RewardAndEnd
 from comap_jax.rollout import labels
 from comap_jax.rollout.episodes import Actor
-from comap_jax.rollout.labeler import Evidence, Labeling
+from comap_jax.rollout.labeler import Labeling, Supervision
 from comap_jax.rollout.scheduler import Scheduler
 from tests.scripted import PROMPTING, Script, Stage
 from tests.wires import Wires
@@ -48,9 +48,9 @@ def run(bench, job, policy=reads_the_note, calls=None):
         return Scheduler({"policy": Script(bench.tokenizer, policy)}, pool, 1).run([job])[0]
 
 
-def actor(bench, *script, settings=Labeling(branches=0), **evidence):  # noqa: B008
+def actor(bench, *script, settings=Labeling(branches=0), **supervision):  # noqa: B008
     prompts, steps = Stage(bench, prompting=PROMPTING).actor.prompts, len(script)
-    terms = Evidence(settings, **{"snapshots": True, "expert": False, "rewards": True, "max_steps": 5} | evidence)
+    terms = Supervision(settings, **{"snapshots": True, "expert": False, "rewards": True, "max_steps": 5} | supervision)
     return Actor(Told(script), prompts, envs.Language(), Decoding(), steps, terms, predict_actions=False)
 
 
@@ -158,7 +158,7 @@ def test_the_world_model_learns_repeated_steps_probed_drafts_rewards_and_ends(be
 
 def test_revisions_are_judged_by_playing_the_draft_out(bench):
     def verdicts(*script):
-        evaluated = dataclasses.replace(actor(bench, *script), evidence=None)
+        evaluated = dataclasses.replace(actor(bench, *script), supervision=None)
         episode = run(bench, functools.partial(evaluated.play, task="red blue", seed=""))
         return run(bench, functools.partial(replays.try_drafts, episode=episode, actor=evaluated))[1]
 

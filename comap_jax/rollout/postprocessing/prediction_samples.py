@@ -51,7 +51,11 @@ class PredictionSamples:
         return float(self.embedder.cosine(guess, real) >= self.near)
 
     async def _guess(self, setting: Setting, history: History, step: Step, index: int) -> Step:
-        prompts, generate, guesses = history.prompts, setting.actor.means(setting.slot).generate, list[Text]()
+        prompts, generate, guesses = (
+            history.prompts,
+            setting.actor.prediction_context(setting.slot).generate,
+            list[Text](),
+        )
         for member in range(self.group_size):
             written = await generate(
                 prompt=flatten(history.predicting(step.action)),

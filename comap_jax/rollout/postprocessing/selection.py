@@ -48,7 +48,7 @@ class Selection:
 
 async def _transition_score(setting: Setting, history: History, step: Step, change: float) -> float:
     real = step.outcome.ids[: history.prompts.settings.prediction_tokens]
-    scored = await setting.actor.means(setting.slot).generate(
+    scored = await setting.actor.prediction_context(setting.slot).generate(
         prompt=flatten(history.predicting(step.action)), max_tokens=len(real), forced=real
     )
     # Half the L1 norm of the loss's gradient at a token's logits is 1 - p.

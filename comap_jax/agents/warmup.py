@@ -3,12 +3,12 @@
 import dataclasses
 
 from comap_jax.agents.agent import Turn
-from comap_jax.data.actions import command
 from comap_jax.data.episode import Step
+from comap_jax.data.prompts import command
 
 
 @dataclasses.dataclass(frozen=True)
-class Apprentice:
+class WarmupAgent:
     """Acts on its draft, and records a prediction for reflection to be trained on."""
 
     async def decide(self, turn: Turn) -> Step:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Coroutine, Iterable, Sequence
 from typing import Any
 
 from comap_jax.data.episode import Episode
-from comap_jax.data.lessons import LESSONS, Lesson, Move, Shown
+from comap_jax.data.lessons import LESSONS, AuxiliaryExample, Move, Shown
 from comap_jax.envs.protocol import Language
 from comap_jax.rollout.moves import Demonstration
 from comap_jax.rollout.scheduler import Slot
@@ -19,7 +19,7 @@ OTHERS = 64
 _Demonstrate = Callable[..., Coroutine[Any, Any, Demonstration]]
 
 
-class Tutor:
+class AuxiliaryLabeler:
     """With `by_scene`, a memory is of other tasks in the episode's scene, since those tell as much of it as a real
     memory would. Otherwise, and where a task has a scene to itself, it is of `others`."""
 
@@ -35,7 +35,7 @@ class Tutor:
         played = context.scheduler().run([functools.partial(self._played, task=task) for task in others])
         self._others = [shown for shown in played if shown.moves]
 
-    def lessons(self, shown: Shown, seed: str, others: Sequence[Shown] = ()) -> list[tuple[int, Lesson]]:
+    def lessons(self, shown: Shown, seed: str, others: Sequence[Shown] = ()) -> list[tuple[int, AuxiliaryExample]]:
         rng, parts = random.Random(f"{seed}/lesson"), self._experiment.teachers if self._teaches(seed) else ()
         return [pair for part in parts if shown.moves for pair in part.lessons(shown, others or self._others, rng)]
 
