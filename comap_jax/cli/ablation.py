@@ -61,6 +61,17 @@ class _Job:
         last = [*map(" = ".join, self.point), *last, f"Run.seed = {self.seed}"]
         return configuration.load(self.configs, self.bindings, variant=overlays, last=last)
 
+    def checked(self) -> Experiment:
+        """Its experiment, if that can be trained and is not the full method under another name."""
+        experiment, full = self.load()[0], dataclasses.replace(self, variant=_FULL).load()[0]
+        try:
+            experiment.check_trainable()
+        except UserError as error:
+            raise UserError(f"{self.variant}: {error}") from error
+        if self.variant != _FULL and experiment.in_effect() == full.in_effect():
+            raise UserError(f"{self.variant} changes nothing in this config, so there is nothing to compare.")
+        return experiment
+
 
 def ablate(arguments: argparse.Namespace) -> None:
     given, console = _named(arguments.runs), Console()
@@ -98,20 +109,25 @@ def _jobs(arguments: argparse.Namespace, folder: epath.Path) -> list[_Job]:
     methods = [name.removeprefix(_METHODS) for name in configuration.packaged() if name.startswith(_METHODS)]
     typed = (name for it in arguments.variants or () for name in (methods if it == "methods" else [it]))
     base = tuple(arguments.config), tuple(arguments.set)
-    full = _Job(*base, _FULL, 0).load()[0]
-    differing = (name for name in (*everything, "reward_free", "paper") if _Job(*base, name, 0).load()[0] != full)
-    variants = dict.fromkeys([_FULL, *(typed if arguments.variants or arguments.grid else differing)])
+    fitting = (name for name in (*everything, "reward_free", "paper") if _applies(_Job(*base, name, 0)))
+    variants = dict.fromkeys([_FULL, *(typed if arguments.variants or arguments.grid else fitting)])
     seeds = dict.fromkeys(arguments.seeds or [configuration.load(*base)[0].run.seed])
     points = grid.points(arguments.grid)
     jobs = [_Job(*base, variant, seed, point) for seed in seeds for point in points for variant in variants]
     if len({job.name for job in jobs}) < len(variants) * len(points):
         raise UserError("Two variants have one name. Rename one of their files.")
     for job in jobs:
-        experiment, _ = job.load()
-        experiment.check_trainable()
-        if not _is_matched(job, experiment):
+        if not _is_matched(job, experiment := job.checked()):
             _workdir(folder, job.name, job.seed).check(experiment)
     return jobs
+
+
+def _applies(job: _Job) -> bool:
+    try:
+        return bool(job.checked())
+    except UserError as error:
+        Console().say(f"Left out: {error}")
+        return False
 
 
 def _is_matched(job: _Job, experiment: Experiment) -> bool:

@@ -6,7 +6,6 @@ import dataclasses
 import difflib
 import functools
 import inspect
-import itertools
 import os
 import pathlib
 import re
@@ -79,7 +78,7 @@ class _Macros(gin.config.ParserDelegate):
 
 def packaged() -> list[str]:
     names = (path.relative_to(CONFIGS).with_suffix("").as_posix() for path in CONFIGS.rglob("*.gin"))
-    return sorted(name for name in names if not name.startswith(("base/", "tuned/")))
+    return sorted(name for name in names if not name.startswith("base/"))
 
 
 def load(
@@ -96,10 +95,8 @@ def load(
     Configs that choose no model are overlays, and go on top of `default`. Wherever a pretrained model is named, its
     recipe is the defaults.
     """
-    found, builders = list(map(_find, (*configs, *variant))), _register()
-    tuned = [_with_tuning(path, found[:index]) for index, path in enumerate(found)]
-    paths, overlays = (list(itertools.chain(*part)) for part in (tuned[: len(configs)], tuned[len(configs) :]))
-    macros = _Macros()
+    paths, overlays = list(map(_find, configs)), list(map(_find, variant))
+    builders, macros = _register(), _Macros()
 
     def parse(*first: pathlib.Path) -> dict[str, Any]:
         """Returns the model's settings as the configs left them."""
@@ -145,12 +142,6 @@ def _settle_files(bound: Mapping[tuple[str, str, str], bool]) -> None:
             gin.bind_parameter(key, str(pathlib.Path(value).absolute()))
         if value and key[2] == "demonstrations_from" and bound.get(("", "Warmup", "demonstrations"), True):
             gin.bind_parameter("Warmup.demonstrations", 0)
-
-
-def _with_tuning(overlay: pathlib.Path, before: Sequence[pathlib.Path]) -> list[pathlib.Path]:
-    """A packaged overlay, and then the settings that were tuned for it on a packaged config that came before."""
-    tuned = (CONFIGS / "tuned" / base.stem / overlay.name for base in before if base.resolve().parent == CONFIGS)
-    return [overlay, *(path for path in tuned if overlay.resolve().is_relative_to(CONFIGS) and path.is_file())]
 
 
 def _find(config: str, beside: pathlib.Path | None = None) -> pathlib.Path:

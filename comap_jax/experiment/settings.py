@@ -24,6 +24,7 @@ from comap_jax.models.roles import POLICY, ROLES
 from comap_jax.objectives.advantages import Advantages
 from comap_jax.objectives.objective import Objective
 from comap_jax.objectives.penalties import FisherPenalty
+from comap_jax.objectives.policy import ExpertAction, PolicyGradient, ReferencePenalty
 from comap_jax.objectives.term import Term
 from comap_jax.objectives.world import RewardAndEnd
 from comap_jax.rollout.imagination import Imagination
@@ -357,6 +358,19 @@ class Experiment:
             raise UserError("Labeling.gate_against = 'teacher' needs SelfDistillation among Rounds.terms.")
         if self.rounds.count and not (trains or self.remembers):
             raise UserError("The rounds would learn nothing. Give Rounds.terms a term whose weight is not zero.")
+        listed = {type(term) for term in self.rounds.terms}
+        is_a_baseline = self.rounds.count and listed - {ExpertAction, ReferencePenalty} == {PolicyGradient}
+        if is_a_baseline and not (self.round_objective.has(PolicyGradient) and self.rounds.group_size > 1):
+            raise UserError(
+                "A policy-gradient baseline needs PolicyGradient.weight above 0 and Rounds.group_size above 1. "
+                "Set them, or on sokoban_tiny use sokoban/grpo_only or sokoban/gigpo."
+            )
+
+    def in_effect(self) -> "Experiment":
+        """The same experiment, without the terms that have no weight."""
+        warmup = dataclasses.replace(self.warmup, terms=self.warmup_objective.in_force)
+        rounds = dataclasses.replace(self.rounds, terms=self.round_objective.in_force)
+        return dataclasses.replace(self, warmup=warmup, rounds=rounds)
 
     @property
     def rows(self) -> Packing:

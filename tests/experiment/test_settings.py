@@ -78,10 +78,13 @@ def test_every_setting_is_read_and_documented_with_its_default(section):
             assert ast.literal_eval(stated) == field.default if stated else not isinstance(field.default, int | float)
 
 
-def test_an_overlay_brings_the_settings_that_were_tuned_for_the_config_before_it():
-    tuned, plain = (configuration.load([base, "ablations/gigpo"], [])[0] for base in ("sokoban_tiny", "quickstart"))
-    assert (tuned.decoding.temperature, tuned.advantages.step_weight, plain.decoding.temperature) == (2.5, 1, 1)
-    assert configuration.load(["sokoban_tiny"], [], variant=["ablations/gigpo"])[0] == tuned
+@pytest.mark.parametrize("baseline", ["grpo_only", "gigpo"])
+def test_a_baseline_has_a_policy_gradient_and_groups_or_is_refused(baseline):
+    for broken in ("PolicyGradient.weight = 0.0", "Rounds.group_size = 1"):
+        with pytest.raises(UserError, match=broken.split()[0]):
+            configuration.load(["quickstart", f"ablations/{baseline}"], [broken])[0].check_trainable()
+    (tuned := configuration.load(["sokoban_tiny", f"sokoban/{baseline}"], [])[0]).check_trainable()
+    assert (tuned.decoding.temperature, tuned.advantages.step_weight) == (2.5, baseline == "gigpo")
 
 
 def test_the_action_gate_is_lifted_only_after_the_warm_up():
