@@ -7,6 +7,7 @@ import re
 
 import pytest
 
+from comap_jax.errors import UserError
 from comap_jax.experiment import configuration
 from comap_jax.experiment.settings import Experiment
 from tests.manual import PAGES, ROOT
