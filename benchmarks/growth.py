@@ -1,55 +1,74 @@
-"""Watches the memory, open files and child processes of `smoke` over 100 rounds, and on ten times its data.
+"""Whether a step costs more as a run grows: its time, the workdir's bytes, memory and open files, over 1,100 steps.
 
 python -m benchmarks.growth
 """
 
-import contextlib
-import json
 import pathlib
-import subprocess
-import sys
+import statistics
 import tempfile
 import time
+from collections.abc import Mapping
+from typing import Any
 
 import psutil
 
 from benchmarks.machine import keep
+from comap_jax.api import runtime
+from comap_jax.console import Console
+from comap_jax.experiment import configuration
+from comap_jax.run import loop
+from comap_jax.run.opening import open_run
+from comap_jax.storage.workdir import Workdir
 
-QUICK = ("Evaluation.dev_tasks = 2", "Evaluation.test_tasks = 2", "Evaluation.audit_episodes = 0", "Env.max_steps = 4")
+#: Each figure is of the hundred steps around one of these, which hold one evaluation and one checkpoint.
+PLACES, EPISODES = (100, 1000), 4
+# Nothing is learnt, so the episodes stay alike, and a step is so short that any growth shows.
+SETTINGS = f"""
+Rounds.count = 11
+Rounds.steps = 100
+Rounds.tasks = 1
+Rounds.group_size = {EPISODES}
+Rounds.replay = 2
+Rounds.learning_rate = 0.0
+Run.patience = None
+Run.keep_rounds = 1
+Run.report_seconds = 1e9
+Env.max_steps = 2
+Evaluation.dev_tasks = 2
+Evaluation.test_tasks = 2
+Evaluation.audit_episodes = 0
+"""
 
 
-def watch(*settings: str) -> dict[int, dict[str, int]]:
-    """The most that a run and its children held, by how many rounds it had evaluated."""
-    peaks: dict[int, dict[str, int]] = {}
-    with tempfile.TemporaryDirectory() as workdir:
-        command = [sys.executable, "-m", "comap_jax", "train", "--config", "smoke", "--workdir", workdir]
-        run = psutil.Popen([*command, *(f"--set={it}" for it in (*QUICK, *settings))], stderr=subprocess.DEVNULL)
-        while run.poll() is None:
-            with contextlib.suppress(psutil.Error):
-                family, summary = [run, *run.children(recursive=True)], pathlib.Path(workdir, "summary.json")
-                now = {
-                    "memory_mb": sum(it.memory_info().rss for it in family) // 10**6,
-                    "open_files": sum(it.num_fds() for it in family),
-                    "children": len(family) - 1,
-                }
-                peak = peaks.setdefault(len(json.loads(summary.read_text())["rounds"]) if summary.exists() else 0, now)
-                peak.update({name: max(peak[name], value) for name, value in now.items()})
-            time.sleep(0.25)
-    assert run.returncode == 0
-    return peaks
+class Watcher(Console):
+    def __init__(self, folder: pathlib.Path) -> None:
+        super().__init__(quiet=True)
+        self.folder, self.times, self.sizes = folder, dict[int, float](), dict[int, dict[str, int]]()
 
+    def step(self, number: int, total: int, figures: Mapping[str, Any]) -> None:
+        if any(abs(number - place) == 50 for place in PLACES):
+            # Old checkpoints are deleted, so their bytes are bounded, and belong to no episode.
+            files = (it for it in self.folder.rglob("*") if it.is_file() and "checkpoints" not in it.parts)
+            process = psutil.Process()
+            held = {"memory_mb": process.memory_info().rss // 10**6, "open_files": process.num_fds()}
+            self.sizes[number] = {"bytes": sum(it.stat().st_size for it in files)} | held
+        self.times[number] = time.monotonic()
 
-def most(peaks: dict[int, dict[str, int]], rounds: range) -> dict[str, int]:
-    return {name: max(peaks[it][name] for it in rounds if it in peaks) for name in peaks[0]}
+    def around(self, place: int) -> dict[str, float]:
+        seconds = [self.times[step + 1] - self.times[step] for step in range(place - 50, place + 49)]
+        before, after = self.sizes[place - 50], dict(self.sizes[place + 50])
+        written = (after.pop("bytes") - before["bytes"]) / (100 * EPISODES)
+        times = {"median_seconds": statistics.median(seconds), "mean_seconds": statistics.fmean(seconds)}
+        return times | {"bytes_per_episode": written} | after
 
 
 def main() -> None:
-    long = watch("Rounds.count = 100")
-    result = {f"rounds {first + 1} to {first + 20}": most(long, range(first + 1, first + 21)) for first in (0, 40, 80)}
-    for scale in (1, 10):
-        sizes = (f"Warmup.demonstrations = {256 * scale}", f"Rounds.tasks = {32 * scale}", "Warmup.epochs = 1")
-        result[f"data times {scale}"] = most(watch(*sizes), range(2))
-    keep("growth", result)
+    experiment, config = configuration.load(["smoke"], SETTINGS.strip().splitlines())
+    runtime.start(1, None)
+    with tempfile.TemporaryDirectory() as folder:
+        with open_run(experiment, config, Workdir(folder), watcher := Watcher(pathlib.Path(folder))) as run:
+            loop.finish(run)
+    keep("growth", {f"step_{place}": watcher.around(place) for place in PLACES})
 
 
 if __name__ == "__main__":

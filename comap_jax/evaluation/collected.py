@@ -63,7 +63,7 @@ def warnings_of(
     if not rounds[-1]["round"]:
         return
     if has_gate and not (collected["revisions"] or now["revisions"]):
-        yield "The action gate never opened, so foresight changed nothing. Lower Comap.tau_p, tau_q or tau_c."
+        yield "The action gate never opened, so reflection changed no action. Lower Comap.tau_p, tau_q or tau_c."
     if needs_advantages and not collected["groups_with_advantage"]:
         yield (
             "No group had an advantage, so the policy gradient taught nothing: each task's episodes all ended alike. "

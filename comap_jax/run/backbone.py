@@ -69,6 +69,13 @@ def local_digest(settings: Model) -> str | None:
     return " ".join(filter(None, digests)) or None
 
 
+def hub_digest(settings: Model) -> str | None:
+    """Of the hub's weights, once fetched. Its cache names a file by its contents, which a new README leaves alone."""
+    names = (own.pretrained for own in _each(settings) if own.pretrained and not settings.endpoint)
+    files = (path for name in names for path in sorted(hub.locate(name).glob("*.safetensors")))
+    return " ".join(path.resolve().name[:16] for path in files if path.resolve().parent.name == "blobs") or None
+
+
 def check_base(settings: Model, recorded: str | None) -> str | None:
     """Refuses a local backbone whose digest is not the one `recorded`, and returns that."""
     if recorded and settings.lora and local_digest(settings) not in (None, recorded):

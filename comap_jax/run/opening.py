@@ -11,7 +11,7 @@ from comap_jax.errors import UserError
 from comap_jax.experiment.plan import IMITATION, plan
 from comap_jax.experiment.settings import Experiment
 from comap_jax.run import warmups
-from comap_jax.run.backbone import backbone_of, check_model, local_digest, weights_revision
+from comap_jax.run.backbone import backbone_of, check_model, hub_digest, local_digest, weights_revision
 from comap_jax.run.context import RolloutContext
 from comap_jax.run.demonstrations import Demonstrations
 from comap_jax.run.resources import OpenRun
@@ -65,10 +65,14 @@ def open_run(
         forks = parent and not workdir.checkpoints.rounds()
         forked = warmups.parent_weights(experiment, backbone, *parent) if parent and forks else None
         _ = backbone.frozen
+        if digest := hub_digest(experiment.model):
+            revisions["hub_weights"] = digest
+            _check_unchanged(workdir, revisions, experiment)
 
         # Claim.
         hosts.lead(lambda: workdir.claim(experiment, config, revisions, parent and f"{parent[0].path}:{parent[1]}"))
-        if revisions["weights"] != workdir.manifest()["revisions"][0].get("weights", revisions["weights"]):
+        first = workdir.manifest()["revisions"][0]
+        if "hub_weights" not in first and revisions["weights"] != first.get("weights", revisions["weights"]):
             console.say("Warning: this run began with another commit of its hub model. run.json records both.")
         if not saved:
             hosts.lead(lambda: save_tokenizer(tokenizer, workdir.tokenizer))
@@ -84,11 +88,12 @@ def open_run(
 
 
 def _check_unchanged(workdir: Workdir, revisions: Mapping[str, str | None], experiment: Experiment) -> None:
-    """Refuses to resume on other inputs. A hub model's commit changes with its README too, and cannot be undone."""
+    """Refuses to resume on other inputs. A hub model's commit is no test, since it changes with its README too."""
     first = workdir.manifest()["revisions"][0] if workdir.started else {}
     inputs = {
         "data": f"The tasks, the instructions or the release of {experiment.env.name}",
         "demonstrations": f"The demonstrations in {experiment.warmup.demonstrations_from}",
+        "hub_weights": f"The hub's weights for {experiment.model.pretrained}",
     }
     if "local_weights" in first:
         inputs |= dict.fromkeys(("weights", "local_weights"), "The pretrained weights or their config.json")

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import warnings
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from comap_jax.errors import UserError
 from comap_jax.models import hub, qwen3
@@ -15,6 +16,8 @@ from comap_jax.sampling.sampler import Batching, Sampler
 
 # A piece costs the same however little of it is used, and most turns are short.
 _BATCHING = Batching(slots=1, lanes=1, prefill_length=32, prefill_lanes=1)
+#: Each length is compiled for, so a cache holds this many tokens, times a power of two.
+_SHORTEST = 1024
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,18 +26,19 @@ class LocalModel:
     name: str = "Qwen/Qwen3-0.6B"
     temperature: float = 0.0
     max_tokens: int = 256
-    #: A longer conversation loses its middle, with a warning.
-    context_length: int = 4096
+    #: If this is set, a longer conversation loses its middle, with a warning. Otherwise each is read whole.
+    context_length: int | None = None
 
     def __post_init__(self) -> None:
-        if not 0 < self.max_tokens <= self.context_length // 2:
+        if self.max_tokens < 1 or (self.context_length is not None and self.max_tokens > self.context_length // 2):
             raise UserError("LocalModel.max_tokens must lie between 1 and half of LocalModel.context_length.")
         if self.temperature < 0:
             raise UserError("LocalModel.temperature must be at least 0.")
 
     def reply(self, messages: Sequence[Mapping[str, str]], seed: int = 0) -> str:
-        tokenizer, sampler = _loaded(self.name, self.context_length)
-        prompt, room = tokenizer.conversation(messages), self.context_length - self.max_tokens
+        prompt = (tokenizer := _loaded(self.name)[0]).conversation(messages)
+        length = self.context_length or max(_SHORTEST, 1 << (len(prompt) + self.max_tokens).bit_length())
+        sampler, room = _sampler(self.name, length), length - self.max_tokens
         if len(prompt) > room:
             warnings.warn(f"{self.name} reads {room} tokens: longer conversations lose their middle.", stacklevel=1)
             prompt = prompt[: room // 2] + prompt[room // 2 - room :]
@@ -46,9 +50,14 @@ class LocalModel:
 
 
 @functools.cache
-def _loaded(name: str, length: int) -> tuple[Tokenizer, Sampler]:
+def _loaded(name: str) -> tuple[Tokenizer, qwen3.Qwen3, dict[str, Any]]:
     """One copy serves every environment of a process."""
     tokenizer, (model, variables) = Tokenizer.load(hub.locate(name)), load_pretrained(name)
     params = variables["params"] | {"layers": qwen3.unstacked(variables["params"]["layers"])}
     model = model.clone(token_count=tokenizer.size, execution=Execution(scan=False))
-    return tokenizer, Sampler(model, {"params": params, "head": qwen3.initial_head(model.shape)}, _BATCHING, length)
+    return tokenizer, model, {"params": params, "head": qwen3.initial_head(model.shape)}
+
+
+@functools.cache
+def _sampler(name: str, length: int) -> Sampler:
+    return Sampler(*_loaded(name)[1:], _BATCHING, length)

@@ -36,7 +36,7 @@ def exported(source, folder, *options):
 def test_transformers_and_peft_give_our_logits_and_our_greedy_draft(source, options, request, tmp_path):
     source = request.getfixturevalue(source)
     folder, ours = exported(source, tmp_path / "out", *options), trained.load(source)
-    episode = next(comap_jax.episodes(source, "imitation"))
+    episode = next(it for it in comap_jax.episodes(source, "round_1") if len(it.steps) > 1)
     _, (history, step) = list(ours.prompts.replay(episode))[:2]
     phrases, first = json.loads((folder / "comap.json").read_text())["prompts"], episode.steps[0]
     dialogues = {

@@ -1,6 +1,7 @@
 """What a run is given is used whole and as it was named, or is refused before anything is written."""
 
 import json
+import shutil
 
 import pytest
 
@@ -9,6 +10,7 @@ from comap_jax import envs
 from comap_jax.cli.main import main
 from comap_jax.errors import UserError
 from comap_jax.experiment import configuration
+from comap_jax.models import hub
 from comap_jax.run.context import DEV, RolloutContext
 from comap_jax.storage.workdir import Workdir
 
@@ -130,3 +132,22 @@ def test_a_stored_config_finds_its_files_from_any_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path / "mine")
     again = configuration.load([], [], config)[0]
     assert again.model.pretrained == again.env.options["data_dir"] == str(tmp_path / "mine")
+
+
+@pytest.mark.slow
+def test_a_run_resumes_on_a_new_commit_of_a_hub_model_but_not_on_new_weights(
+    small_model, tmp_path, monkeypatch, capsys
+):
+    def resume(commit, contents):
+        snapshot = shutil.copytree(small_model, tmp_path / "snapshots" / commit)
+        (tmp_path / "blobs").mkdir(exist_ok=True)
+        (snapshot / "model.safetensors").symlink_to(
+            (snapshot / "model.safetensors").replace(tmp_path / "blobs" / contents)
+        )
+        monkeypatch.setattr(hub, "_download", lambda *_: snapshot)
+        settings = (*ROOMS, "Model.pretrained = 'some/model'", "Rounds.count = 0", "Evaluation.dev_tasks = 2")
+        arguments = [*(f"--set={it}" for it in settings), "--workdir", str(tmp_path / "run")]
+        return main(["collect", "--config", "helpdesk_smollm2", *arguments])
+
+    assert [resume("first", "a"), resume("readme", "a"), resume("retrained", "b")] == [0, 0, 2]
+    assert "The hub's weights for some/model have changed" in capsys.readouterr().err

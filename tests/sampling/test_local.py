@@ -43,9 +43,9 @@ def greedy(oracle, prompt, count):
 def test_interleaved_conversations_get_transformers_greedy_replies(small, tokenizer):
     model, oracle = small
     talks = [
-        dialogue("Be evidence.", "Hi"),
+        dialogue("Be brief.", "Hi"),
         dialogue("Be kind. " * 12, "Hi"),
-        dialogue("Be evidence.", "Hi", "Yes?", "Bye"),
+        dialogue("Be brief.", "Hi", "Yes?", "Bye"),
     ]
     expected = [tokenizer.decode(greedy(oracle, rendered(tokenizer, talk), 8)).strip() for talk in talks]
     assert len(set(expected)) == 3
@@ -53,10 +53,12 @@ def test_interleaved_conversations_get_transformers_greedy_replies(small, tokeni
 
 
 @pytest.mark.slow
-def test_a_long_conversation_loses_its_middle_with_a_warning(small, tokenizer):
+def test_a_long_conversation_is_read_whole_unless_a_length_is_set(small, tokenizer):
     model, oracle = small
     talk = dialogue("Count.", " ".join(map(str, range(100))))
     prompt = rendered(tokenizer, talk)
+    whole = dataclasses.replace(model, context_length=None).reply(talk)
+    assert whole == tokenizer.decode(greedy(oracle, prompt, 8)).strip()
     with pytest.warns(UserWarning, match="reads 88 tokens"):
         assert model.reply(talk) == tokenizer.decode(greedy(oracle, prompt[:44] + prompt[-44:], 8)).strip()
 
@@ -64,7 +66,7 @@ def test_a_long_conversation_loses_its_middle_with_a_warning(small, tokenizer):
 @pytest.mark.slow
 def test_the_seed_decides_a_sampled_reply(small):
     model = dataclasses.replace(small[0], temperature=1.0)
-    first, other, again = (model.reply(dialogue("Be evidence.", "Hi"), seed) for seed in (1, 2, 1))
+    first, other, again = (model.reply(dialogue("Be brief.", "Hi"), seed) for seed in (1, 2, 1))
     assert first == again != other
 
 
@@ -82,4 +84,4 @@ def test_bad_settings_are_refused(tmp_path):
         with pytest.raises(UserError, match=next(iter(wrong))):
             LocalModel(**wrong)
     with pytest.raises(UserError, match="does not exist"):
-        LocalModel(str(tmp_path / "absent")).reply(dialogue("Be evidence.", "Hi"))
+        LocalModel(str(tmp_path / "absent")).reply(dialogue("Be brief.", "Hi"))
