@@ -66,7 +66,8 @@ def main() -> None:
     experiment, config = configuration.load(["smoke"], SETTINGS.strip().splitlines())
     runtime.start(1, None)
     with tempfile.TemporaryDirectory() as folder:
-        with open_run(experiment, config, Workdir(folder), watcher := Watcher(pathlib.Path(folder))) as run:
+        watcher = Watcher(pathlib.Path(folder))
+        with open_run(experiment, config, Workdir(folder), watcher) as run:
             loop.finish(run)
     keep("growth", {f"step_{place}": watcher.around(place) for place in PLACES})
 
