@@ -220,10 +220,9 @@ class Rounds:
     def __post_init__(self) -> None:
         if self.refills and self.real_steps:
             raise UserError("Rounds.refills would overspend Rounds.real_steps. Set one of them alone.")
-        at_most(self, steps=_MILLION // max(self.count, 1))
         at_least(self, steps=1, reflect_every=1, refills=0, real_steps=1, world_replay=0, interim_tasks=1)
         at_most(self, count=2000, tasks=10 * _MILLION, group_size=4096, real_steps=100 * _MILLION)
-        at_most(self, replay=10 * _MILLION, world_replay=10 * _MILLION)
+        at_most(self, replay=10 * _MILLION, world_replay=10 * _MILLION, steps=_MILLION // max(self.count, 1))
         at_least(self, count=0, tasks=1, group_size=1, max_steps=1, epochs=0, replay=0)
         at_least(self, learning_rate=0, world_weight=0, world_rate_scale=0, prelude_rounds=0, fisher_weight=0)
 

@@ -19,7 +19,6 @@ from comap_jax.models.roles import ROLES
 from tests.cli.running import comap
 
 torch, transformers, peft = map(pytest.importorskip, ("torch", "transformers", "peft"))
-OPEN_GATE = ["Comap.tau_p = 0.4", "Comap.tau_q = 0.0", "Comap.tau_c = 0.0"]
 
 
 def exported(source, folder, *options):
@@ -34,9 +33,9 @@ def exported(source, folder, *options):
 )
 @pytest.mark.slow
 def test_transformers_and_peft_give_our_logits_and_our_greedy_draft(source, options, request, tmp_path):
-    source = request.getfixturevalue(source)
+    split, source = "imitation" if source == "run" else "round_1", request.getfixturevalue(source)
     folder, ours = exported(source, tmp_path / "out", *options), trained.load(source)
-    episode = next(it for it in comap_jax.episodes(source, "round_1") if len(it.steps) > 1)
+    episode = next(it for it in comap_jax.episodes(source, split) if len(it.steps) > 1)
     _, (history, step) = list(ours.prompts.replay(episode))[:2]
     phrases, first = json.loads((folder / "comap.json").read_text())["prompts"], episode.steps[0]
     dialogues = {
@@ -69,16 +68,16 @@ def test_transformers_and_peft_give_our_logits_and_our_greedy_draft(source, opti
     model, ids = theirs["policy"]
     most = ours.experiment.prompting.draft_tokens
     agent = comap_jax.load_agent(folder, bindings=["Evaluation.temperature = 0.0"])
-    agent.reset(episode.opening.text)
-    agent.last = first
-    agent.act(first.observation.text)
+    agent._game = agent._begin(episode.opening.text, turns=[(first.action.text, first.observation.text)])
+    agent.act()
     greedy = model.generate(input_ids=ids, do_sample=False, max_new_tokens=most)[0, ids.shape[1] :]
     assert tuple(greedy.tolist()) == agent.last.draft.ids
 
 
 @pytest.mark.slow
 def test_an_agent_from_an_export_alone_takes_the_gated_actions_of_evaluation(copy, tmp_path):
-    settings = [word for binding in OPEN_GATE for word in ("--set", binding)]
+    middle = np.median([step.p for episode in comap_jax.episodes(copy) for step in episode.steps])
+    settings = [f"--set=Comap.{it}" for it in (f"tau_p = {middle:.4f}", "tau_q = 0.0", "tau_c = 0.0")]
     comap("eval", "--workdir", copy, *settings, "--set", "Evaluation.audit_episodes = 0", "--save", tmp_path / "played")
     folder = exported(copy, tmp_path / "out", *settings)
     copy.rename(tmp_path / "gone")
@@ -119,8 +118,8 @@ def test_a_folder_is_never_overwritten_unasked(run, tmp_path, capsys):
     assert json.loads((folder / "comap.json").read_text())["round"] == 0
     manifest = json.loads((exported(run, folder, "--overwrite") / "comap.json").read_text())
     assert (manifest["round"], sorted(path.name for path in tmp_path.iterdir())) == (1, ["out", "thesis.tex"])
-    (folder / "comap.json").write_text(json.dumps(manifest | {"format_version": 2}))
-    with pytest.raises(comap_jax.UserError, match="has format 2"):
+    (folder / "comap.json").write_text(json.dumps(manifest | {"format_version": 3}))
+    with pytest.raises(comap_jax.UserError, match="has format 3"):
         comap_jax.load_agent(folder)
 
 

@@ -20,8 +20,12 @@ include "thinking.gin"
 Env.name = "tests.wires:Wires"
 Env.cuts = 1
 Env.workers = 0
-Model.lora = @Lora()
-Lora.rank = 16
+Optimizer.name = "muon"
+Prompting.policy_system = ""
+Prompting.world_system = ""
+Prompting.context_length = 256
+Packing.row_length = 256
+Packing.batch_decisions = 32
 Experiment.agent = @React()
 Prompting.thought_tokens = 12
 Prompting.draft_tokens = 6

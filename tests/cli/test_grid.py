@@ -40,7 +40,7 @@ def test_a_wrong_value_is_found_before_anything_trains(tmp_path, capsys):
 def test_each_point_is_a_row_with_its_development_success_and_its_parts(tmp_path):
     (tmp_path / "mine.gin").write_text(
         'include "envs/mix.gin"\ninclude "rl/dapo.gin"\nEnv.other_test_splits = ["seen"]\nEnv.max_steps = 4\n'
-        'Env.parts = {"household": {"splits": {"seen": "train"}}, "sokoban": {"splits": {"seen": "train"}}}\n'
+        'Env.parts = {"household": {"splits": {"seen": "test"}}, "sokoban": {"splits": {"seen": "test"}}}\n'
         "Evaluation.test_tasks = 16\n"
     )
     folder = tmp_path / "all"

@@ -26,7 +26,6 @@ SMALL = [
     "Optimizer.name = 'adamw'",
     "Packing.row_multiple = 1",
     "Env.workers = 0",
-    "Prompting.prediction_tokens = 8",
     "Rounds.count = 1",
     "Rounds.real_steps = None",
     "Rounds.world_replay = 2",
@@ -48,10 +47,12 @@ def to_run(page):
 def cut_short(words):
     if words[:2] == ["data", "fetch"]:
         return [*words, "--source", "games.zip"]
+    # A budget that would cut the replies of a user's own game is refused.
+    small = SMALL if any("Env.name" in word for word in words) else [*SMALL, "Prompting.prediction_tokens = 8"]
     if words[0] == "ablate" and "--runs" not in words:  # Each variant's rounds would compile a step of their own.
-        return [*words, *(f"--set={it}" for it in (*SMALL, "Rounds.count = 0"))]
+        return [*words, *(f"--set={it}" for it in (*small, "Rounds.count = 0"))]
     if words[0] == "train" and "smoke" not in words:
-        return [*words, *(f"--set={it}" for it in SMALL)]
+        return [*words, *(f"--set={it}" for it in small)]
     return words
 
 

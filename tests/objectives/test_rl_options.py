@@ -1,4 +1,4 @@
-"""DAPO, Dr. GRPO and GSPO, through the real curriculum, packer and step, against their papers' formulas in NumPy."""
+"""DAPO, Dr. GRPO and GSPO, through the real dataset, packer and step, against their papers' formulas in NumPy."""
 
 import dataclasses
 import functools
@@ -41,7 +41,8 @@ def played(bench, tmp_path_factory):
 
 def ours(bench, store, overlay, *bindings):
     """The loss and its gradient, as a function of the policy's weights."""
-    experiment = configuration.load(["alfworld_qwen3_4b", overlay], ["PolicyGradient.weight = 1.0", *bindings])[0]
+    plain = ["PolicyGradient.weight = 1.0", "Advantages.step_weight = 0.0"]
+    experiment = configuration.load(["alfworld_qwen3_4b", overlay], [*plain, *bindings])[0]
     objective = Objective(tuple(term for term in experiment.rounds.terms if isinstance(term, PolicyGradient)))
     learnt = RunStep(1, "round_1", 1, objective, 3, 4, 1, 0.0, advantages=experiment.advantages)
     (batch,) = pack(Dataset(learnt, store, 1, bench.prompts, "", 12), objective.layout, Packing(192, 1000))

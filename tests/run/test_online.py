@@ -35,7 +35,8 @@ Packing.row_length = 256
 Packing.batch_decisions = 24
 Evaluation.test_tasks = 30
 """
-ALONE = "Experiment.agent = @React()\nRounds.terms = [@PolicyGradient()]\n"
+#: With no foresight to explore for it, a policy gradient needs a gentler rate, or it settles on one action.
+ALONE = "Experiment.agent = @React()\nRounds.terms = [@PolicyGradient()]\nRounds.learning_rate = 3e-4\n"
 OPTIONS = {"environment": {"PYTHONPATH": str(ROOT)}}
 
 
