@@ -1,7 +1,8 @@
 """TRL's GRPOTrainer, for `benchmarks.online`. Its arguments are a seed and a count of steps.
 
 It has the help that we have. It plays the same tasks, samples among the listed actions with one pass for a whole group,
-and trains on that same distribution. It reads no token after the choice.
+and reads no token after the choice. It scores a choice among the whole vocabulary, which gives the same gradient: a
+group has one prompt, and its advantages sum to zero.
 """
 
 import json

@@ -65,7 +65,7 @@ class Language:
     #: With False, `Observation.admissible` is only some of what is legal, and a policy is never held to it.
     lists_every_action: bool = True
 
-    def of(self, opening: str) -> "Language":
+    def for_opening(self, opening: str) -> "Language":
         """The language of the episode that begins so. Only a mix has several."""
         return self
 

@@ -18,7 +18,7 @@ class Transcript:
 
     def __init__(self, prompts: Prompts, language: Language, task: str, first: str, prepared: bool = False) -> None:
         """If `prepared`, the first observation is already as a model reads it."""
-        self.language, self.task = language.of(first), task
+        self.language, self.task = language.for_opening(first), task
         self.opening = prompts.opening(first if prepared else language.opening(first))
         self.history = History.of(prompts, self.opening)
         self.beliefs = Beliefs.of(self.language, self.opening.text)

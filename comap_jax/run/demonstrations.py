@@ -205,7 +205,7 @@ def read_demonstrations(file: str, language: Language) -> list[moves.Demonstrati
 
 def _imported(conversation: conversations.Conversation, file: str, language: Language) -> moves.Demonstration:
     turns, thoughts, endings = list[moves.Turn](), [], iter(conversation.endings)
-    language = language.of(conversation.opening)
+    language = language.for_opening(conversation.opening)
     for number, ((written, reply), learnt) in enumerate(zip(conversation.turns, conversation.learnt, strict=True), 1):
         thought, action, rest = ("", written, "") if conversation.verbatim else split_reply(written)
         taught, fault = learnt and conversation.success, language.outdated(action)

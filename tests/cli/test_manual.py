@@ -59,7 +59,7 @@ def cut_short(words):
 @pytest.fixture
 def folder(run, tmp_path, monkeypatch):
     """With the runs and the file that the pages take a reader to have."""
-    for name in ("quickstart", "a", "b", "c"):
+    for name in ("quickstart", "helpdesk_smollm2", "a", "b", "c"):
         shutil.copytree(run, tmp_path / "runs" / name)
     manifest = json.loads((run / "run.json").read_text())
     manifest["experiment"]["Run.seed"] = "1"

@@ -71,7 +71,7 @@ def played(env, task, seed, limit):
     """All that a run learns of an episode, from the game and from its language."""
     rng, seen, told, rewards = random.Random(seed), env.reset(task), [], []
     opening = env.language.opening(seen.text)
-    language = env.language.of(opening)
+    language = env.language.for_opening(opening)
     beliefs = Beliefs.of(language, opening)
     while not seen.done and len(rewards) < (limit or env.step_limit):
         seen = env.step(action := rng.choice([*seen.admissible, " xYzzy "]))

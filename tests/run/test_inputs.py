@@ -145,7 +145,7 @@ def test_a_run_resumes_on_a_new_commit_of_a_hub_model_but_not_on_new_weights(
             (snapshot / "model.safetensors").replace(tmp_path / "blobs" / contents)
         )
         monkeypatch.setattr(hub, "_download", lambda *_: snapshot)
-        settings = (*ROOMS, "Model.pretrained = 'some/model'", "Rounds.count = 0", "Evaluation.dev_tasks = 2")
+        settings = (*ROOMS, "Model.pretrained = 'some/model'", "Rounds.tasks = 1", "Evaluation.dev_tasks = 2")
         arguments = [*(f"--set={it}" for it in settings), "--workdir", str(tmp_path / "run")]
         return main(["collect", "--config", "helpdesk_smollm2", *arguments])
 

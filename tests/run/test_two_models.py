@@ -66,7 +66,7 @@ def test_lora_trains_a_mixture_beside_a_dense_world_model_and_peft_reads_both(tm
         "world_model": checkpoint(tmp_path / "small", "qwen3", hidden_size=16, num_hidden_layers=1),
     }
     models = sets(f"Model.pretrained = {bases['policy']!r}", f"Model.world_pretrained = {bases['world_model']!r}")
-    budgets = ("context_length = 512", "draft_tokens = 4", "refined_tokens = 4", "prediction_tokens = 20")
+    budgets = ("context_length = 512", "draft_tokens = 24", "refined_tokens = 24", "prediction_tokens = 20")
     phrases = ("policy_system = ''", "world_system = ''")
     sizes = sets("Packing.row_length = 512", *(f"Prompting.{it}" for it in (*budgets, *phrases)))
     short = sets("Warmup.epochs = 1", "Warmup.demonstrations = 8", "Env.max_steps = 3")

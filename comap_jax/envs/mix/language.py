@@ -17,7 +17,7 @@ class MixedLanguage(Language):
         self._alone = {HEADING + name: MixedLanguage({name: parts[name]}) for name in parts if len(parts) > 1}
         self._only = next(iter(parts.values())) if len(parts) == 1 else Language()
 
-    def of(self, opening: str) -> Language:
+    def for_opening(self, opening: str) -> Language:
         return self._alone.get(self._split(opening)[0], self)
 
     def opening(self, text: str) -> str:
