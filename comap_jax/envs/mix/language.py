@@ -8,7 +8,7 @@ HEADING = "Game: "
 
 
 class MixedLanguage(Language):
-    """An action, a reply or a reward does not say which game it is of, so ask `of(opening)` about those."""
+    """An action, a reply or a reward does not say which game it is of, so ask `for_opening` about those."""
 
     def __init__(self, parts: Mapping[str, Language]) -> None:
         self.parts, self._headed = dict(parts), {HEADING + name: part for name, part in parts.items()}
