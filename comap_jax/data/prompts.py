@@ -23,6 +23,8 @@ from comap_jax.models.tokenizer import Tokenizer, Tokens
 Prompt = tuple[Tokens, ...]
 _GAP = " [...]"
 _TARGETS = ("observation", "delta", "facts")
+#: A listed action is chosen and not written, so it has room for this many tokens whatever the budget for writing.
+_LISTED = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,7 +116,7 @@ class Prompts:
         self.listed = functools.lru_cache(maxsize=2**14)(self._listed)
         #: The commonest ending.
         self.goes_on = self.ending(Ending()).ids
-        self.action_limit = max(prompting.draft_tokens, prompting.refined_tokens)
+        self.action_limit = max(prompting.draft_tokens, prompting.refined_tokens, _LISTED * prompting.listed_actions)
         self.thinking = Thinking(tokenizer, prompting.thought_tokens, prompting.think_block)
         thought = prompting.thought_tokens + len(self.thinking.closer)
         self.turn_overhead = len(template.before_user + template.before_generation)

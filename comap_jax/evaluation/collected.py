@@ -60,7 +60,7 @@ def warnings_of(
         ((action, count),) = actions.most_common(1)
         if count >= 0.95 * actions.total():
             yield f"The policy has collapsed: {count / actions.total():.0%} of its actions are {action!r}."
-    if not rounds[-1]["round"]:
+    if not rounds[-1]["round"] or now["success_rate"] == 1:  # An agent that always wins has nothing to mend.
         return
     if has_gate and not (collected["revisions"] or now["revisions"]):
         yield "The action gate never opened, so reflection changed no action. Lower Comap.tau_p, tau_q or tau_c."

@@ -22,6 +22,7 @@ def warned(solved=80, actions=("up", "down"), needed=True, **collected):
 
 def test_a_healthy_round_gets_none_and_nor_does_a_method_without_a_gate_or_a_gradient():
     assert warned() == warned(needed=False, revisions=0, groups_with_advantage=0) == []
+    assert warned(solved=100, revisions=0, groups_with_advantage=0) == []
 
 
 @pytest.mark.parametrize(

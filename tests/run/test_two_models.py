@@ -14,6 +14,7 @@ import transformers
 import comap_jax
 from comap_jax.cli.main import main
 from comap_jax.experiment import configuration
+from comap_jax.models.tokenizer import Tokenizer
 from comap_jax.run.backbone import check_model
 from tests.bench import assert_trees_close
 from tests.cli.running import SMOKE, comap, finish, start, wait_until, weights
@@ -30,6 +31,8 @@ def sets(*bindings):
 def checkpoint(folder, layout, seed=0, **sizes):
     save_random(folder, layout, changes={"vocab_size": 320} | sizes)
     add_tokenizer(folder, random.Random(seed))
+    ends = [*Tokenizer.load(folder).stops]  # PEFT stops only where its base does.
+    transformers.GenerationConfig(eos_token_id=ends).save_pretrained(folder)
     return str(folder)
 
 
