@@ -126,7 +126,7 @@ def test_the_trainer_scores_the_distribution_that_was_sampled(bench, prompts, se
 def test_a_listed_action_that_would_be_cut_is_refused(bench):
     short = Prompts(dataclasses.replace(PROMPTING, listed_actions=True), bench.tokenizer, "")
     with pytest.raises(UserError, match=r"lists the action.*Prompting\.draft_tokens"):
-        played(bench, short, Listing, ["task"])
+        short.listed("go" + " north" * 16)
 
 
 def labelled(bench, prompts, game, task, size=4, **labeling):
