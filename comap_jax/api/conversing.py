@@ -11,7 +11,7 @@ from comap_jax.api.inference import Game, Loaded
 from comap_jax.api.trained import Trained
 from comap_jax.data.actions import split_reply
 from comap_jax.data.conversations import briefed
-from comap_jax.data.episode import UNKNOWN, Step
+from comap_jax.data.episode import UNKNOWN, Step, Text
 from comap_jax.errors import UserError
 from comap_jax.rollout.dispatcher import Dispatcher
 from comap_jax.rollout.scheduler import Slot
@@ -24,6 +24,8 @@ class Reply(NamedTuple):
     text: str
     #: How it came about.
     details: dict[str, Any]
+    #: It ran out of the run's own token budget.
+    cut: bool
     thought: str = ""
 
 
@@ -67,11 +69,16 @@ class Conversations(Loaded):
         assert step
         written = {name: getattr(step, name).text for name in ("draft", "prediction", "reflection", "refined")}
         gate = {"p": None if step.p == UNKNOWN else step.p, "revised": bool(step.revised)}
-        return Reply(step.action.text, written | gate, split_reply(step.draft.text).thought)
+        cut = self._is_cut((step.revised and step.refined) or step.draft or step.action)
+        return Reply(step.action.text, written | gate, cut, split_reply(step.draft.text).thought)
 
     async def predict(self, slot: Slot, texts: Sequence[str]) -> Reply:
-        seen = await self._foresee(slot, self._replayed(texts[:-1], ""), texts[-1])
-        return Reply(seen.text, {"reward": seen.reward, "done": seen.done, "success": seen.success})
+        asked = slot, self._replayed(texts[:-1], "").transcript.history, self._actor.prompts.action(texts[-1])
+        ending = await self._actor.predict_ending(*asked, outcome := await self._actor.predict(*asked))
+        return Reply(outcome.text, ending._asdict(), self._is_cut(outcome))
+
+    def _is_cut(self, written: Text) -> bool:
+        return self.tokenizer.stops.isdisjoint(written.ids[-1:])
 
     def _keep(self, key: bytes, game: Game) -> None:
         self._kept[key] = game

@@ -158,9 +158,10 @@ def _response(chat: _Chat, reply: Reply, tokenizer: Tokenizer) -> Response:
     """An action is known only once the gate has chosen, so a stream has one chunk."""
     text, most = reply.text, chat.max_completion_tokens or chat.max_tokens
     stops = filter(None, [chat.stop] if isinstance(chat.stop, str) else chat.stop or ())
-    text = text[: min((text.index(stop) for stop in stops if stop in text), default=None)]
-    if cut := len(ids := tokenizer.encode(text)) > (most or len(ids)):
-        text = tokenizer.decode(ids[:most])
+    end = min((text.index(stop) for stop in stops if stop in text), default=None)
+    text, cut = text[:end], reply.cut and end is None
+    if len(ids := tokenizer.encode(text)) > (most or len(ids)):
+        text, cut = tokenizer.decode(ids[:most]), True
     reason = "length" if cut else "stop"
     message = {"role": "assistant", "content": text} | ({"reasoning_content": reply.thought} if reply.thought else {})
     completion = {

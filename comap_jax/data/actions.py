@@ -6,12 +6,12 @@ from typing import NamedTuple
 from comap_jax.envs.shared.replies import split_thinking, unquoted
 
 _LABEL = r"(?P<bold>\*\*)?\baction(?: \d+)?(?P<closed>\*\*)?[ \t]*:(?(bold)(?(closed)|(?P<shut>\*\*)?))"
-_TAG = r"<(?P<tag>action|answer)>"
+_TAG = r"<(?P<tag>action|answer|tool_call)>"
 #: What announces an action, the surest first: at the start of a line, at that of a sentence, and anywhere.
 _MARKS = [
     re.compile(pattern, re.IGNORECASE | re.MULTILINE)
     for pattern in (
-        rf"^[ \t>#`-]*{_LABEL}|(?:^[ \t]*|(?=<\w+>.*</(?:action|answer)>)){_TAG}",
+        rf"^[ \t>#`-]*{_LABEL}|(?:^[ \t]*|(?=<\w+>.*</(?:action|answer|tool_call)>)){_TAG}",
         rf"(?<=[.!?])[ \t]+(?:{_LABEL}|{_TAG})",
         rf"{_LABEL}|{_TAG}",
     )
@@ -35,7 +35,7 @@ class Reply(NamedTuple):
 
 
 def split_reply(text: str) -> Reply:
-    """The action is the first line after the first "Action:" or <action>, else in a code fence or the last \\boxed{},
+    """The action is the first line after the first "Action:" or tag, else in a code fence or the last \\boxed{},
     else of the whole text. A think block never holds it, nor does what follows an observation that was made up."""
     thoughts, said = split_thinking(text.replace("\r\n", "\n"))
     end = observed.start() if (observed := _OBSERVATION.search(said)) else len(said)

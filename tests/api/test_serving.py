@@ -16,7 +16,7 @@ import pytest
 import comap_jax
 from benchmarks import serving
 from comap_jax import envs
-from comap_jax.api import trained
+from comap_jax.api import endpoint, trained
 from comap_jax.api.conversing import Conversations
 from comap_jax.cli.main import main
 from comap_jax.data.episode import Step
@@ -162,6 +162,19 @@ def test_a_conversation_that_it_never_saw_goes_on_and_the_world_model_answers(ru
     assert not ask("agent", "user assistant user", user=episode.task, stop=action[0]).choices[0].message.content
     (chunk,) = ask("world_model", "system user assistant user", stream=True)
     assert chunk.choices[0].delta.content == second.action_prediction.text
+
+
+@pytest.mark.slow
+def test_a_prediction_that_its_budget_cuts_says_so(run):
+    episode = next(comap_jax.episodes(run))
+    messages = [{"role": "system", "content": episode.opening.text}, {"role": "user", "content": "go sink"}]
+    for budget, reason in ((1, "length"), (20, "stop")):
+        conversations = Conversations(trained.load(run, bindings=[f"Prompting.prediction_tokens = {budget}"]))
+        reply = conversations._run(functools.partial(conversations.predict, texts=[it["content"] for it in messages]))
+        response = endpoint._response(
+            endpoint._Chat(model="world_model", messages=messages), reply, conversations.tokenizer
+        )
+        assert json.loads(response.body)["choices"][0]["finish_reason"] == reason
 
 
 @pytest.mark.slow

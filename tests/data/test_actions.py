@@ -26,6 +26,7 @@ FORMS = [
     "I will do this:\n```json\n{}\n```",
     "<think>Hm.</think><action>{}</action>",
     "Action: <answer>{}</answer>",
+    "<tool_call>\n{}\n</tool_call>",
     "So I play \\boxed{{{}}}.",
 ]
 RUN_ONS = ["", "\n", "\nObservation: Done.\nThought: on.\nAction: stop", "\nObservation 1: Ok\n<action>stop</action>"]

@@ -5,6 +5,7 @@ import random
 import pytest
 
 from comap_jax import envs
+from comap_jax.data.actions import parse_action
 from comap_jax.envs.helpdesk import words
 
 
@@ -49,3 +50,11 @@ def test_what_the_player_can_read_wins_every_ticket_and_a_mistake_says_what_was_
         (problem,) = (it for it in words.PROBLEMS if complaint in words.complaints(it, "test"))
         remedy = {"damaged": "replace", "late": "track", "unwanted": "refund"}[problem]
         assert env.step(f"{remedy}({{}})").success
+
+
+def test_a_call_in_a_chat_models_own_format_is_played(env):
+    env.reset("test/0")
+    written = '<tool_call>\n{"name": "lookup",\n "arguments": {}}\n</tool_call>'
+    assert env.step(parse_action(written)) == env.step("lookup()")
+    for wrong in ('{"name": "lookup"}', '{"name": 1, "arguments": {}}', "[]", "3"):
+        assert env.language.refuses(env.step(wrong).text)

@@ -95,6 +95,19 @@ def test_an_openenv_session_plays_by_fields_or_json_and_a_wrong_field_is_named(d
 
 @pytest.mark.slow
 @pytest.mark.xdist_group("openenv")
+def test_an_openenv_episode_does_not_go_on_in_a_new_session(doors):
+    with contextlib.closing(envs.make("openenv", url=doors, text_field="text")) as env:
+        door = env.reset("seed/0").text.split()[-1].rstrip(".")
+        env._session.disconnect()
+        env._session.reset(seed=0)  # Many servers begin a game unasked.
+        with pytest.raises(RuntimeError, match="dropped"):
+            env.step(f"open {door}")
+        env.reset("seed/0")
+        assert env.step(f"open {door}").success
+
+
+@pytest.mark.slow
+@pytest.mark.xdist_group("openenv")
 @pytest.mark.parametrize("library", ["gem", "textarena", "openenv"])
 def test_a_round_runs_from_a_gin_file(library, request, tmp_path):
     pytest.importorskip(library)

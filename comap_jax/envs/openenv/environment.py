@@ -31,6 +31,7 @@ class OpenEnv(Seeded):
         self._url, self._action_field, self._text_field = url, action_field, text_field
         self._winning_return = winning_return
         self._session: Any = None
+        self._began_on: object = None
 
     def reset(self, task: str) -> Observation:
         if self._session is None:  # One that only lists tasks takes none of the server's sessions.
@@ -38,20 +39,29 @@ class OpenEnv(Seeded):
 
             self._session = GenericEnvClient(base_url=self._url).sync()
         seed = self._begin(task)
-        return Observation(self._text(self._ask(lambda: self._session.reset(seed=seed))), self._actions)
+        result, self._began_on = self._ask(lambda: self._session.reset(seed=seed)), self._connection
+        return Observation(self._text(result), self._actions)
 
     def step(self, action: str) -> Observation:
         try:
             fields = {self._action_field: action} if self._action_field else dict(json.loads(action))
         except (ValueError, TypeError):
             return Observation(NOTHING_HAPPENS, self._actions)
-        if (result := self._ask(lambda: self._session.step(fields))) is None:
+        result = self._ask(lambda: self._session.step(fields))
+        if self._connection is not self._began_on:
+            raise RuntimeError(f"The connection to {self._url} dropped, and the episode was lost with it.")
+        if result is None:
             return Observation(NOTHING_HAPPENS, self._actions)
         return self._reply(self._text(result), float(result.reward or 0), bool(result.done), self._winning_return)
 
     def close(self) -> None:
         if self._session is not None:
             self._session.close()
+
+    @property
+    def _connection(self) -> object:
+        """The client reconnects by itself, and the server then begins another game."""
+        return self._session.async_client._ws
 
     def _ask(self, request: Callable[[], Any]) -> Any:
         """None, if the server finds that an action does not fit its schema."""

@@ -22,15 +22,14 @@ class Call(NamedTuple):
 
     @classmethod
     def read(cls, text: str) -> "Call | None":
-        """None unless all of `text` is a call."""
-        if not (match := _CALL.fullmatch(text.strip())):
-            return None
+        """None unless all of `text` is a call, in our spelling or as {"name": ..., "arguments": ...}."""
         try:
-            call = cls(match[1], json.loads(match[2].strip() or "{}"))
+            match = _CALL.fullmatch(text.strip())
+            call = cls(match[1], json.loads(match[2].strip() or "{}")) if match else cls(**json.loads(text))
             str(call).encode()  # An escape can spell half a character, which no tokenizer takes.
-        except (ValueError, RecursionError):
+        except (ValueError, TypeError, RecursionError):
             return None
-        return call if isinstance(call.arguments, dict) else None
+        return call if isinstance(call.name, str) and isinstance(call.arguments, dict) else None
 
     def canonical(self) -> str:
         return f"{self.name}({json.dumps(self.arguments, sort_keys=True)})"
