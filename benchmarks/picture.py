@@ -36,6 +36,7 @@ def helpdesk(axes: plt.Axes) -> None:
         axes.plot([100 * reward for reward in steps], color=colour, alpha=0.3, linewidth=1)
     axes.set(xlabel="Steps, of 32 episodes each", ylabel="Tickets resolved, %", xlim=(0, None), ylim=(0, 101))
     axes.set_title("SmolLM2-135M on helpdesk: unseen tasks and, faintly, training", loc="left")
+    axes.text(0.98, 0.25, "The ends are of 100 tasks, and the middle of 16", ha="right", transform=axes.transAxes)
 
 
 def sokoban(axes: plt.Axes) -> None:
