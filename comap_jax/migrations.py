@@ -18,7 +18,7 @@ RENAMED = {
     "Rounds.reviews": "Rounds.postprocessors",
 }
 _OLD_NAME = "|".join(map(re.escape, RENAMED))
-#: In format 1, each round had a schedule of its own.
+#: In format 1, each round had an optimiser and a schedule of its own.
 _RESTARTS = "Optimizer.restarts"
 
 

@@ -72,10 +72,12 @@ class Learner:
         """Gives the state what a new objective needs. Teachers start as copies, and live as long as their objective."""
         run, objective, trainer = self._run, step.objective, self._run.trainer(step.objective)
         before = run.plan[step.number - 2] if step.number > 1 else None
-        if self._fitted != objective:
+        restarts = run.experiment.optimizer.restarts and not (step.index or self._updates)
+        if restarts or self._fitted != objective:
             kept = before and before.round and before.objective == objective
             teachers = self.state.teachers if kept else {}
-            self.state, self._fitted = trainer.start(self.state.weights, teachers, self.state.optimizer), objective
+            moments = {} if restarts else self.state.optimizer
+            self.state, self._fitted = trainer.start(self.state.weights, teachers, moments), objective
 
         def past(term: Term) -> Iterator[Variables]:
             if before and before.split in (splits := run.workdir.trajectories.splits()):

@@ -20,7 +20,7 @@ class Optimizer:
     #: The learning rate rises over this share of the rounds, and then falls along a cosine. It does the same within
     #: each step of the warm-up.
     warmup_share: float = 0.03
-    #: It rises and falls within every round, so that each is evaluated on weights that have settled.
+    #: Every round begins with fresh moments, and its rate rises and falls. That suits a few large steps.
     restarts: bool = False
 
     def __post_init__(self) -> None:
