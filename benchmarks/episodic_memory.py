@@ -12,12 +12,13 @@ import sys
 
 from benchmarks.machine import keep
 from comap_jax.api import runtime
+from comap_jax.backbones.backbone import Backbone
+from comap_jax.backbones.revisions import check_model
 from comap_jax.data.prompts import Prompts
 from comap_jax.distributed.mesh import Mesh
 from comap_jax.evaluation import replays
 from comap_jax.evaluation.metrics import world_model_metrics
 from comap_jax.experiment import configuration
-from comap_jax.run.backbone import Backbone, check_model
 from comap_jax.run.context import RolloutContext
 from comap_jax.run.demonstrations import Demonstrations
 
@@ -44,7 +45,7 @@ def main(split: str = "valid_unseen", count: str = "24") -> None:
         demonstrate, empty = Demonstrations(context).job(prompts), context.actor(prompts)
         past, tested = (
             context.scheduler().run([functools.partial(demonstrate, task=task, seed=task, group=0) for task in tasks])
-            for tasks in (context.tasks("train")[:REMEMBERED], context.tasks(split)[: int(count)])
+            for tasks in (context.splits.tasks("train")[:REMEMBERED], context.splits.tasks(split)[: int(count)])
         )
         (memories,) = context.scheduler().run([functools.partial(empty.learn, episodes=past, seed="")])
         backbone, result = Backbone(experiment.model, tokenizer, Mesh().build()), {}

@@ -13,7 +13,7 @@ from comap_jax.models.qwen3 import Qwen3
 from comap_jax.planning import roofline, workload
 from comap_jax.planning.topologies import Topology
 from comap_jax.planning.workload import Workload
-from comap_jax.run.speed import batch_work
+from comap_jax.training.meter import batch_work
 
 SLICE = Topology.named("v5e-16")
 #: The size of an episode, which is a guess, and the tasks of the largest split that is scored.

@@ -40,7 +40,7 @@ def judge(workdir: str, split: str | None) -> dict[str, Any]:
                 transcript.record(Step(run.prompts.action(action)), reply, ending)
             return found
 
-        jobs = [functools.partial(verdicts, task=task) for task in context.tasks(split)]
+        jobs = [functools.partial(verdicts, task=task) for task in context.splits.tasks(split)]
         judged = [one for own in context.scheduler(run.backbone, run.weights).run(jobs) for one in own]
     right = collections.defaultdict(list)
     for verb, refused, foreseen in judged:

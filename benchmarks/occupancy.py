@@ -13,6 +13,7 @@ from comap_jax import envs
 from comap_jax.distributed import sharding
 from comap_jax.distributed.mesh import Mesh
 from comap_jax.envs.pool import Pool
+from comap_jax.evaluation.collected import sampling_speed
 from comap_jax.experiment import configuration
 from comap_jax.models.config import Architecture
 from comap_jax.models.execution import Execution
@@ -21,7 +22,6 @@ from comap_jax.models.roles import POLICY, ROLES, WORLD_MODEL
 from comap_jax.models.tokenizer import Tokens
 from comap_jax.planning.workload import REFLECTION_SHARE, Workload
 from comap_jax.rollout.scheduler import Scheduler, Slot
-from comap_jax.run.speed import sampling_speed
 from comap_jax.sampling.sampler import Sampler
 
 CONFIGS = ["alfworld_qwen3_4b", "pod"]

@@ -29,7 +29,7 @@ class Routing(envs.Environment):
 
 def tasks_of(seed: int, step: int) -> list[str]:
     """Those that a run of ours plays at a step, counted from 0."""
-    from comap_jax.experiment.tasks import draw_tasks, hold_out
+    from comap_jax.rollout.tasks import draw_tasks, hold_out
 
     training, _ = hold_out(Routing().tasks("train"), 1)
     return draw_tasks(training, TASKS, f"{seed}/round_1" + f"+{step}" * (step > 0))

@@ -58,8 +58,8 @@ def side_by_side(run: trained.Trained, context: RolloutContext, workdir: str) ->
     """Both first play training tasks, untimed, so that nothing compiles and neither has seen the test tasks."""
     settings = run.experiment.env
     tasks, first = (
-        context.tasks(settings.test_split)[: run.experiment.evaluation.test_tasks],
-        context.tasks(settings.train_split)[:GAMES],
+        context.splits.tasks(settings.test_split)[: run.experiment.evaluation.test_tasks],
+        context.splits.tasks(settings.train_split)[:GAMES],
     )
     actor = context.actor(run.prompts, run.memories, run.round)
     evaluator = Evaluator("", run.experiment, actor, Hosts(), Console(quiet=True))

@@ -4,7 +4,9 @@ Format 1 is that of 07812be and of c352491, whose episodes have fewer columns. A
 training converts it, a whole file at a time. Every mixture of the two formats opens, so that can be stopped anywhere.
 """
 
+import pathlib
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from comap_jax.errors import UserError
@@ -16,6 +18,25 @@ RENAMED = {
     "Credit": "Advantages",
     "Guessing": "PredictionSamples",
     "Rounds.reviews": "Rounds.postprocessors",
+}
+_OF_THE_PAPER = """Labeling.gate_against Labeling.continuation Labeling.act_on_gated_states ExpertAction.reduction
+NextState.reduction NextState.probes SelfDistillation.reduction SelfDistillation.sampled"""
+#: What to write in place of a setting of c352491's that is gone. Any other that is gone is a constant of its class.
+REPLACED = {
+    **dict.fromkeys(_OF_THE_PAPER.split(), "Experiment.paper = True takes it as the paper does"),
+    "Batching.speculation": "Batching.burst saves more",
+    "Env.memory_gb": "a worker may hold half of the host's memory",
+    "Imagination.replay": "it is five times Imagination.openings",
+    "Labeling.expert_takeover": "it is 0 with Labeling.dagger, and otherwise 0.5",
+    "Mesh.cpu_devices": "set the environment variable JAX_NUM_CPU_DEVICES",
+    "Mesh.data": "the data axis takes what Mesh.fsdp and Mesh.tensor leave",
+    "Model.vocabulary": "a tokenizer takes the tokens that it needs, up to 4,096",
+    "Prompting.after_hint": "it closes any bracket that Prompting.before_hint opens",
+    "Prompting.ask_ending": "it is asked unless Prompting.world_system is empty",
+    "ProPlay.failures": "it is an eighth of ProPlay.edges",
+    "Run.report_seconds": "the report is written every two minutes",
+    "Warmup.minimal_pairs": "it is half of Warmup.near_misses",
+    "Warmup.share_weights": "one model from scratch always warms up as one set of weights",
 }
 _OLD_NAME = "|".join(map(re.escape, RENAMED))
 #: In format 1, each round had an optimiser and a schedule of its own.
@@ -56,7 +77,18 @@ def config(text: str) -> str:
     if re.search(r"^(comap\.)?Credit\.", text, re.MULTILINE):
         statement = rf"(^|@)(comap\.)?({_OLD_NAME})\b"
         text = re.sub(statement, lambda old: old[1] + RENAMED[old[3]], text, flags=re.MULTILINE)
+        text += "\nEvaluation.hold_out_scenes = False"
     return text if f"{_RESTARTS} =" in text else f"{text}\n{_RESTARTS} = True\n"
+
+
+def exported_files(now: Sequence[str], weights: Sequence[str], other_weights: Sequence[str]) -> list[str]:
+    """An export of format 1 kept no list of its files. They are those of one made `now`, with its kind of weights."""
+    return [*(name for name in now if name.rpartition("/")[2] not in other_weights), *weights]
+
+
+def spellings(setting: str | None) -> tuple[str | None, ...]:
+    """The values that a stored one may stand for. Format 1 kept a path as it was typed."""
+    return (setting, repr(str(pathlib.Path(setting[1:-1]).absolute()))) if setting and setting[0] == "'" else (setting,)
 
 
 def metrics_line(line: dict[str, Any]) -> dict[str, Any]:

@@ -20,7 +20,8 @@ from comap_jax.models.vocabulary import train_tokenizer
 from comap_jax.objectives import advantages, policy, world
 from comap_jax.objectives.objective import Objective
 from comap_jax.rollout import moves
-from comap_jax.rollout.episodes import Actor, transcribe
+from comap_jax.rollout.demonstrations import transcribe
+from comap_jax.rollout.episodes import Actor
 from comap_jax.rollout.labeler import Labeling, Supervision
 from comap_jax.rollout.scheduler import Scheduler
 from comap_jax.sampling.sampler import Batching, Sampler

@@ -16,12 +16,15 @@ from benchmarks.scripted import Scripted
 from benchmarks.workload import tokens
 from comap_jax import compilation
 from comap_jax.api import runtime
+from comap_jax.backbones.backbone import Backbone
+from comap_jax.backbones.settings import Model
 from comap_jax.data.episode import Episode, Step, Text
 from comap_jax.data.packing import Packing, pack
 from comap_jax.data.prompts import Prompts
 from comap_jax.data.rows import Example
 from comap_jax.distributed import sharding
-from comap_jax.experiment.settings import Env, Experiment, Model
+from comap_jax.experiment.sections import Env
+from comap_jax.experiment.settings import Experiment
 from comap_jax.models import qwen3
 from comap_jax.models.config import Lora, preset
 from comap_jax.models.roles import POLICY, ROLES, WORLD_MODEL, Weights
@@ -29,11 +32,10 @@ from comap_jax.objectives import formulas
 from comap_jax.objectives.objective import summed_losses
 from comap_jax.objectives.term import Decision, Scores, Term
 from comap_jax.run import speed
-from comap_jax.run.backbone import Backbone
 from comap_jax.run.context import RolloutContext
 from comap_jax.sampling.requests import Request
 from comap_jax.sampling.sampler import Batching
-from comap_jax.training.step import Trainer
+from comap_jax.training.trainer import Trainer
 
 #: The mean gap, in nats, that bfloat16 may leave between two ways of computing a token's log-probability.
 _TOLERANCE = 0.05
@@ -70,7 +72,7 @@ def _set_up(size: Size) -> tuple[Experiment, Prompts, _Random]:
     experiment = dataclasses.replace(
         ours.experiment_of(workload, True, workload.episodes, Env(max_steps=workload.decisions, workers=0)),
         model=Model("random weights", lora=Lora(workload.rank, dropout=0.0), dtype="bfloat16"),
-        batching=Batching(workload.episodes, workload.episodes, 32, min(workload.episodes, 64), speculation=0),
+        batching=Batching(workload.episodes, workload.episodes, 32, min(workload.episodes, 64)),
         packing=Packing(size.row_lengths[0], batch_decisions=48),
     )
     tokenizer = ours.numbered_words(shape.vocabulary)

@@ -15,11 +15,14 @@ from benchmarks.scripted import Scripted, words
 from benchmarks.workload import Stopwatch, Workload, serve, tokens
 from comap_jax.agents.comap import Comap
 from comap_jax.agents.react import React
+from comap_jax.backbones.backbone import Backbone
+from comap_jax.backbones.settings import Model
 from comap_jax.data.episode import Episode, Step, Text
 from comap_jax.data.packing import Packing, pack
 from comap_jax.data.prompts import Prompting, Prompts
 from comap_jax.data.rows import Batch
-from comap_jax.experiment.settings import Env, Evaluation, Experiment, Model
+from comap_jax.experiment.sections import Env, Evaluation
+from comap_jax.experiment.settings import Experiment
 from comap_jax.models import flops
 from comap_jax.models.config import PRESETS, Lora
 from comap_jax.models.kernels import cpu
@@ -28,10 +31,9 @@ from comap_jax.objectives import advantages
 from comap_jax.objectives.objective import Objective
 from comap_jax.objectives.policy import ExpertAction, RefinedAction
 from comap_jax.objectives.world import NextState
-from comap_jax.run.backbone import Backbone
 from comap_jax.run.context import RolloutContext
 from comap_jax.sampling.sampler import Batching
-from comap_jax.training.step import Trainer
+from comap_jax.training.trainer import Trainer
 
 OBJECTIVE = Objective((ExpertAction(1.0), RefinedAction(), NextState()))
 

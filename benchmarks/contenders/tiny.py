@@ -22,7 +22,7 @@ from comap_jax.distributed import sharding
 from comap_jax.objectives.objective import Objective
 from comap_jax.objectives.policy import ExpertAction
 from comap_jax.objectives.world import NextState
-from comap_jax.training.step import Trainer
+from comap_jax.training.trainer import Trainer
 
 GROUP = 8
 OBJECTIVE = Objective((ExpertAction(1.0), NextState()), shared=True)

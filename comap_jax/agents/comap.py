@@ -5,21 +5,17 @@ import dataclasses
 from comap_jax.agents.agent import Turn
 from comap_jax.data.episode import Step
 from comap_jax.data.prompts import command
-from comap_jax.errors import UserError
+from comap_jax.settable import Share
 
 
 @dataclasses.dataclass(frozen=True)
 class Comap:
     """Executes the refined action if p > `tau_p`, q > `tau_q` and it differs from the draft."""
 
-    tau_p: float = 0.5
-    tau_q: float = 0.6
+    tau_p: Share = 0.5
+    tau_q: Share = 0.6
     #: A prediction whose confidence is below this revises nothing.
-    tau_c: float = 0.0
-
-    def __post_init__(self) -> None:
-        if not all(0 <= tau <= 1 for tau in (self.tau_p, self.tau_q, self.tau_c)):
-            raise UserError("Comap.tau_p, tau_q and tau_c are probabilities: keep them between 0 and 1.")
+    tau_c: Share = 0.0
 
     async def decide(self, turn: Turn) -> Step:
         history, policy = turn.history, turn.policy

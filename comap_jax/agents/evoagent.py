@@ -13,8 +13,8 @@ from comap_jax.data.actions import listed
 from comap_jax.data.episode import Episode, Step
 from comap_jax.data.lessons import AuxiliaryExample, Move, Shown
 from comap_jax.envs.protocol import Language
-from comap_jax.errors import at_least
 from comap_jax.models.embedding import Embedder
+from comap_jax.settable import Count
 from comap_jax.world_models.protocol import Ask
 
 #: Each has the `goal` of a task that was solved, and its `subtasks`.
@@ -56,20 +56,17 @@ class _Nearness:
 @dataclasses.dataclass(frozen=True)
 class EvoAgent:
     writes: ClassVar[str] = "plans"
-    embedder: Embedder = dataclasses.field(default_factory=Embedder)
+    embedder: ClassVar[Embedder] = Embedder()
     #: The controller's sequences of actions, and their length.
-    candidates: int = 3
-    depth: int = 2
+    candidates: Count = 3
+    depth: ClassVar[int] = 2
     #: A subtask is done once an observation is this near to it. After `patience` steps, the planner plans again.
-    reached_at: float = 0.9
-    patience: int = 4
+    reached_at: ClassVar[float] = 0.9
+    patience: ClassVar[int] = 4
     #: The weight of each imagined step, as a multiple of the one before.
-    discount: float = 0.7
+    discount: ClassVar[float] = 0.7
     #: The policy drafts with the subtask in view. Otherwise the subtask only scores the drafts, as in the paper.
     guided: bool = True
-
-    def __post_init__(self) -> None:
-        at_least(self, candidates=1, depth=1, patience=1, discount=0)
 
     async def decide(self, turn: Turn) -> Step:
         history, state = turn.history, turn.scratch

@@ -3,13 +3,14 @@
 import dataclasses
 import random
 from collections.abc import Iterator, Sequence
+from typing import ClassVar, Literal
 
 from comap_jax.agents.agent import Turn
 from comap_jax.agents.search import Line, ProgressScorer, Scorer, best_of, choice, imagine, propose
 from comap_jax.data.episode import Step
 from comap_jax.data.lessons import AuxiliaryExample, Shown
 from comap_jax.data.prompts import command
-from comap_jax.errors import UserError, at_least
+from comap_jax.settable import Count, Share
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,11 +18,8 @@ class Lookahead:
     """Plays each of a few drafts on to `depth` inside the world model, and executes the one that scores best."""
 
     scorer: Scorer = dataclasses.field(default_factory=ProgressScorer)
-    candidates: int = 3
-    depth: int = 2
-
-    def __post_init__(self) -> None:
-        at_least(self, candidates=1, depth=1)
+    candidates: Count = 3
+    depth: Count = 2
 
     async def decide(self, turn: Turn) -> Step:
         root, lines = Line.at(turn), []
@@ -40,13 +38,8 @@ class Verifier:
     """Checks a draft against its predicted outcome. To rank drafts, use `Lookahead` with a depth of 1."""
 
     #: What to do about a draft that is foreseen to do nothing: "screen" draws others, and "rewrite" reflects on it.
-    mode: str = "screen"
-    attempts: int = 4
-
-    def __post_init__(self) -> None:
-        at_least(self, attempts=1)
-        if self.mode not in ("screen", "rewrite"):
-            raise UserError(f"Verifier.mode is 'screen' or 'rewrite', not {self.mode!r}.")
+    mode: Literal["screen", "rewrite"] = "screen"
+    attempts: ClassVar[int] = 4
 
     async def decide(self, turn: Turn) -> Step:
         root = Line.at(turn)
@@ -67,7 +60,7 @@ class Foresight:
     """WorldEvolver's agent: it is shown its draft's predicted outcome only if the prediction is confident."""
 
     #: The least geometric mean of the prediction's token probabilities. With 0, every prediction is shown.
-    tau: float = 0.9
+    tau: Share = 0.9
 
     async def decide(self, turn: Turn) -> Step:
         (step,) = await propose(turn, Line.at(turn), 1)

@@ -10,7 +10,7 @@ from comap_jax.agents.agent import Turn
 from comap_jax.agents.search import Line, ModelScorer, ProgressScorer, Scorer, best_of, choice, imagine, propose
 from comap_jax.data.episode import Step
 from comap_jax.data.lessons import AuxiliaryExample, Shown
-from comap_jax.errors import at_least
+from comap_jax.settable import Count
 
 
 @dataclasses.dataclass(eq=False)
@@ -30,13 +30,10 @@ class Mcts:
     """Each simulation descends by UCT, expands a leaf with the policy's drafts, and backs their scores up."""
 
     scorer: Scorer = dataclasses.field(default_factory=ProgressScorer)
-    simulations: int = 5
-    candidates: int = 3
-    depth: int = 3
-    exploration: float = 0.5
-
-    def __post_init__(self) -> None:
-        at_least(self, simulations=1, candidates=1, depth=1, exploration=0)
+    simulations: Count = 5
+    candidates: ClassVar[int] = 3
+    depth: ClassVar[int] = 3
+    exploration: ClassVar[float] = 0.5
 
     async def decide(self, turn: Turn) -> Step:
         root = _Node(Line.at(turn))
@@ -76,8 +73,8 @@ class Lats(Mcts):
     """Searches the real environment, and drafts with its reflection on a line that failed in view."""
 
     sees_the_future: ClassVar[bool] = True
-    scorer: Scorer = dataclasses.field(default_factory=ModelScorer)
-    question: str = "That attempt got nowhere. In a sentence, and with no command: what should be done otherwise?"
+    scorer: ClassVar[Scorer] = ModelScorer()  # type: ignore[misc]
+    question = "That attempt got nowhere. In a sentence, and with no command: what should be done otherwise?"
 
     async def _take(self, turn: Turn, line: Line, step: Step) -> Line:
         assert turn.probe

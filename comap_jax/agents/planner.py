@@ -5,7 +5,7 @@ import heapq
 import itertools
 import math
 import random
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from comap_jax.agents.agent import Agent, Turn
 from comap_jax.agents.comap import Comap
@@ -13,8 +13,8 @@ from comap_jax.data.episode import Step, Text
 from comap_jax.data.prompts import History, Prompt, command
 from comap_jax.envs.endings import Ending
 from comap_jax.envs.protocol import Facts
-from comap_jax.errors import UserError, at_least
 from comap_jax.models.tokenizer import Tokens
+from comap_jax.settable import Count
 from comap_jax.world_models.agreement import exact_match
 from comap_jax.world_models.beliefs import Beliefs, believe
 
@@ -59,19 +59,14 @@ class Planner:
 
     fallback: Agent = dataclasses.field(default_factory=Comap)
     #: The most actions that one search tries. A failed search or plan halves this for the rest of the episode.
-    budget: int = 64
+    budget: Count = 64
     #: A line costs this much a step, plus the negative log-probability of its actions and replies. The cheapest
     #: line goes first.
-    step_cost: float = 0.1
+    step_cost: ClassVar[float] = 0.1
     #: A line is cut where the world model gives any token of its prediction less probability than this.
-    least_confidence: float = 0.5
+    least_confidence: ClassVar[float] = 0.5
     #: While real episodes are collected, the share of actions drawn evenly from those that a search might try.
-    exploration: float = 0.0
-
-    def __post_init__(self) -> None:
-        at_least(self, budget=1, step_cost=0)
-        if not (0 <= self.least_confidence <= 1 and 0 <= self.exploration <= 1):
-            raise UserError("Planner.least_confidence and exploration must lie between 0 and 1.")
+    exploration: ClassVar[float] = 0.5
 
     @property
     def collector(self) -> Agent:

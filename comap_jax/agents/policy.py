@@ -6,28 +6,26 @@ import math
 import random
 import statistics
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import scipy.special
 
 from comap_jax.data.episode import ABSENT, Text
 from comap_jax.data.prompts import History, Prompt, Prompts, flatten
-from comap_jax.errors import UserError
 from comap_jax.models.tokenizer import Tokens
 from comap_jax.sampling.requests import Completion
+from comap_jax.settable import Scale, Within
+
+TopP = Annotated[float, Within(1e-6, 1)]
 
 
 @dataclasses.dataclass(frozen=True)
 class Decoding:
     """How the policy samples. Temperature 0 is greedy."""
 
-    temperature: float = 1.0
-    top_p: float = 1.0
-
-    def __post_init__(self) -> None:
-        if self.temperature < 0 or not 0 < self.top_p <= 1:
-            raise UserError("A temperature must be at least 0, and top_p in (0, 1].")
+    temperature: Scale = 1.0
+    top_p: TopP = 1.0
 
 
 @dataclasses.dataclass(frozen=True)

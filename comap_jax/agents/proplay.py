@@ -17,8 +17,8 @@ from comap_jax.data.episode import Episode, Step
 from comap_jax.data.lessons import AuxiliaryExample, Shown
 from comap_jax.data.prompts import command
 from comap_jax.envs.protocol import Language
-from comap_jax.errors import at_least
 from comap_jax.models.embedding import Embedder, Vector
+from comap_jax.settable import Amount
 from comap_jax.text import verb_of
 from comap_jax.world_models.protocol import Ask
 
@@ -62,19 +62,20 @@ def _known(procedures: Sequence[str]) -> list[str]:
 @dataclasses.dataclass(frozen=True)
 class ProPlay:
     writes: ClassVar[str] = "plans"
-    embedder: Embedder = dataclasses.field(default_factory=Embedder)
+    embedder: ClassVar[Embedder] = Embedder()
     #: A new procedure is merged with the nearest one whose cosine is at least this.
-    merge_at: float = 0.75
-    #: How many of the most reliable edges, and of the most similar failures, the planner reads.
-    edges: int = 16
-    failures: int = 2
+    merge_at: ClassVar[float] = 0.75
+    #: How many of the most reliable edges the planner reads.
+    edges: Amount = 16
     #: A failure is shown only if its task's cosine with this one is at least this.
-    alike_at: float = 0.75
+    alike_at: ClassVar[float] = 0.75
     #: How many procedures, the nearest to the task, the model reads when it plans or sums an episode up.
-    procedures: int = 16
+    procedures: ClassVar[int] = 16
 
-    def __post_init__(self) -> None:
-        at_least(self, edges=0, failures=0, procedures=0)
+    @property
+    def failures(self) -> int:
+        """How many of the most similar failures it reads."""
+        return self.edges // 8
 
     async def decide(self, turn: Turn) -> Step:
         if first := "plan" not in turn.scratch:

@@ -91,7 +91,7 @@ class Scorer(Protocol):
 class ProgressScorer:
     """Asks no model: a solved task scores highest, and then steps that lead somewhere new, the sooner the better."""
 
-    discount: float = 0.7
+    discount: ClassVar[float] = 0.7
 
     async def score(self, turn: Turn, line: Line) -> float:
         if line.done:
@@ -105,7 +105,7 @@ class ModelScorer:
     """The policy's own mark out of ten. A reply with no number counts as five."""
 
     writes: ClassVar[str] = "scores"
-    question: str = "How likely is this episode to end in success? Reply with a number from 0 to 10, and no command."
+    question = "How likely is this episode to end in success? Reply with a number from 0 to 10, and no command."
 
     async def score(self, turn: Turn, line: Line) -> float:
         if line.done:

@@ -12,7 +12,6 @@ from comap_jax.data.episode import Step
 from comap_jax.data.lessons import AuxiliaryExample, Shown
 from comap_jax.data.prompts import command
 from comap_jax.envs.protocol import Observation
-from comap_jax.errors import at_least
 
 _PLANNED = "(planned)"
 
@@ -22,7 +21,7 @@ class ChainOfThought:
     """Writes a thought, and drafts with it in view."""
 
     writes: ClassVar[str] = "thoughts"
-    question: str = "Give no command yet. Think step by step, briefly: what is done, and what should come next?"
+    question = "Give no command yet. Think step by step, briefly: what is done, and what should come next?"
 
     async def decide(self, turn: Turn) -> Step:
         thought = await turn.policy.consider(turn.history, self.question, "thought")
@@ -45,11 +44,8 @@ def _recalled(thought: str) -> str:
 class SelfConsistency:
     """Plays the commonest action of several independent decisions."""
 
-    agent: Agent = dataclasses.field(default_factory=ChainOfThought)
-    samples: int = 5
-
-    def __post_init__(self) -> None:
-        at_least(self, samples=1)
+    agent: ClassVar[Agent] = ChainOfThought()
+    samples: ClassVar[int] = 5
 
     async def decide(self, turn: Turn) -> Step:
         votes = collections.defaultdict(list)
@@ -64,13 +60,10 @@ class SelfConsistency:
 class TreeOfThoughts:
     """A beam search over plans, in which a thought is one more action. No outcome is seen or predicted."""
 
-    scorer: Scorer = dataclasses.field(default_factory=ModelScorer)
-    candidates: int = 3
-    beam: int = 2
-    depth: int = 2
-
-    def __post_init__(self) -> None:
-        at_least(self, candidates=1, beam=1, depth=1)
+    scorer: ClassVar[Scorer] = ModelScorer()
+    candidates: ClassVar[int] = 3
+    beam: ClassVar[int] = 2
+    depth: ClassVar[int] = 2
 
     async def decide(self, turn: Turn) -> Step:
         beam, first = [Line.at(turn)], None

@@ -39,9 +39,7 @@ class Conversations(Loaded):
         self.dispatcher, self.tokenizer = Dispatcher(self._samplers, slots), trained.tokenizer
         #: The agent's own games as each decision left them, since its plan and thoughts are in no message.
         self._kept, self._most_kept = collections.OrderedDict[bytes, Game](), _KEPT_GAMES_A_SLOT * slots
-        self._own_system = trained.experiment.prompting.policy_system.replace(
-            "{instructions}", trained.language.instructions
-        )
+        self._own_system = trained.experiment.prompting.phrases(trained.language.instructions)["policy_system"]
 
     async def act(self, slot: Slot, texts: Sequence[str], task: str, system: str = "", **decoding: float) -> Reply:
         """The reply depends on the request alone: a game that is no longer kept is decided again from its start."""

@@ -10,6 +10,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
+from comap_jax import migrations
 from comap_jax.api.trained import FORMAT_VERSION, MANIFEST, Trained, described
 from comap_jax.data.prompts import Prompting
 from comap_jax.errors import UserError
@@ -75,11 +76,9 @@ def write(trained: Trained, folder: pathlib.Path, merge: bool) -> None:
 
 def _replace(folder: pathlib.Path, new: pathlib.Path, names: list[str]) -> None:
     manifest = hub.read_json(folder / MANIFEST)
-    if (written := manifest.get("files")) is None:  # The first releases kept no list.
+    if (written := manifest.get("files")) is None:
         own, other = (_ADAPTER_FILES, _MODEL_FILES) if manifest.get("adapters") else (_MODEL_FILES, _ADAPTER_FILES)
-        listed = [it for it in names if it.rpartition("/")[2] not in other] + [
-            f"{role}/{it}" for role in ROLES for it in own
-        ]
+        listed = migrations.exported_files(names, [f"{role}/{it}" for role in ROLES for it in own], other)
         written = {name: _digest(folder / name) for name in listed if (folder / name).is_file()}
     there = [path.relative_to(folder).as_posix() for part in (".", *ROLES) for path in (folder / part).glob("*")]
     ours = {name for name in there if name in written and _digest(folder / name) == written[name]}
@@ -169,15 +168,14 @@ def _reply(prompting: Prompting) -> str:
 
 
 def _manifest(trained: Trained, adapters: bool) -> dict[str, Any]:
-    experiment, instructions = trained.experiment, trained.language.instructions
-    phrases = experiment.prompting.phrases()
+    experiment = trained.experiment
     return {
         "format_version": FORMAT_VERSION,
         "round": trained.round,
         "adapters": adapters,
         "base_digest": trained.base_digest,
         "agent": {key: value for key, value in experiment.identity().items() if key.startswith("Agent")},
-        "prompts": {key: it.replace("{instructions}", instructions) for key, it in phrases.items()},
+        "prompts": experiment.prompting.phrases(trained.language.instructions),
         "language": described(trained.language),
         "memories": trained.memories,
     }

@@ -67,7 +67,7 @@ class Loaded:
 
     def __init__(self, trained: Trained, slots: int = 1) -> None:
         experiment, self._seed = trained.experiment, trained.experiment.run.seed
-        self._actor = actor_of(experiment, trained.round, trained.prompts, trained.language, 1, trained.memories)
+        self._actor = actor_of(experiment, trained.round or 0, trained.prompts, trained.language, 1, trained.memories)
         batching = dataclasses.replace(experiment.batching, slots=slots)
         self._samplers = trained.backbone.samplers(trained.weights, batching, experiment.prompting.sampling_length)
         self._scheduler = Scheduler(self._samplers, Pool(_no_environment, workers=0), slots)

@@ -24,9 +24,10 @@ def train(
     """What `comap train` does, resuming included. It returns each round's scores."""
     configs = [config] if isinstance(config, str | os.PathLike) else config
     settings = [bindings] if isinstance(bindings, str) else bindings
-    experiment, operative = configuration.load([os.fspath(it) for it in configs], settings)
-    runtime.start(experiment.mesh.cpu_devices, None)
-    with open_run(experiment, operative, Workdir(workdir), Console()) as run:
+    folder = Workdir(workdir)
+    experiment, operative = configuration.load(list(map(str, configs)), settings, resumed=folder.stored_config())
+    runtime.start()
+    with open_run(experiment, operative, folder, Console()) as run:
         loop.finish(run)
         return run.workdir.rounds()
 

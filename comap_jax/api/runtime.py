@@ -1,6 +1,5 @@
 """Starts JAX for a command. It sets only what the user has not: JAX's own environment variables win."""
 
-import contextlib
 import ctypes
 import gc
 import platform
@@ -14,10 +13,7 @@ from comap_jax.errors import UserError
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # From malloc.h.
 
 
-def start(cpu_devices: int, distributed: str | None) -> None:
-    if cpu_devices > 1 and jax.config.values["jax_num_cpu_devices"] < 0:
-        with contextlib.suppress(RuntimeError):  # In a notebook, JAX may have started already.
-            jax.config.update("jax_num_cpu_devices", cpu_devices)
+def start(distributed: str | None = None) -> None:
     if distributed is not None:
         _join(distributed)
     compilation.use_persistent_cache()

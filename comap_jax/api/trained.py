@@ -9,26 +9,28 @@ from typing import Any
 
 from comap_jax import envs, migrations
 from comap_jax.api import runtime
+from comap_jax.api.acting import without_absent_training_code
 from comap_jax.api.runs import Place
+from comap_jax.backbones.backbone import Backbone, backbone_of
+from comap_jax.backbones.revisions import check_base, check_model
 from comap_jax.data.prompts import Prompts
 from comap_jax.distributed.mesh import Mesh
 from comap_jax.envs.mix.language import MixedLanguage
 from comap_jax.envs.protocol import Language
 from comap_jax.errors import UserError
 from comap_jax.experiment import configuration
-from comap_jax.experiment.acting import without_absent_training_code
 from comap_jax.experiment.plan import round_name
 from comap_jax.experiment.settings import Experiment
 from comap_jax.models import export, hub, pretrained
 from comap_jax.models.qwen3 import initial_head
 from comap_jax.models.roles import POLICY, ROLES, WORLD_MODEL, Weights
 from comap_jax.models.tokenizer import Tokenizer
-from comap_jax.run.backbone import Backbone, backbone_of, check_base
 from comap_jax.storage import tokenizer_files
 from comap_jax.storage.workdir import Workdir
 
 #: An export's own file, and the version of its layout.
 MANIFEST, FORMAT_VERSION = "comap.json", migrations.FORMAT_VERSION
+NO_MODEL = "There is no model to evaluate. Give --workdir for a run, or --model for a pretrained one."
 _OWN_LANGUAGES = "comap_jax.envs."
 
 
@@ -37,7 +39,8 @@ class Trained:
     experiment: Experiment
     #: The experiment, as gin.
     config: str
-    round: int
+    #: None for a model that was never trained here.
+    round: int | None
     tokenizer: Tokenizer
     language: Language
     backbone: Backbone
@@ -57,21 +60,38 @@ def load(
     """`round` is a number, "best" or "latest". A run's `language` is its environment's, unless one is given."""
     run = Workdir(source)
     number = choose_round(run, round)
-    if not run.config.exists():
-        raise UserError(f"{run.config} is missing. Restore it from a copy.")
     experiment, config = configuration.load([], bindings, stored_config(run))
-    runtime.start(1, None)
+    runtime.start()
+    return restore(run, number, experiment, config, language)
+
+
+def restore(
+    run: Workdir,
+    number: int | None,
+    experiment: Experiment,
+    config: str,
+    language: Language | None,
+    to_sample: bool = False,
+) -> Trained:
+    """`number` is `choose_round`'s. Weights that are only `to_sample` from come in the sampler's precision."""
     if number is None:
-        return from_export(pathlib.Path(run.path), experiment, config, language)
-    if language is None:
-        language = _of_the_game(experiment)
+        return _from_export(pathlib.Path(run.path), experiment, config, language)
+    language = language or _of_the_game(experiment)
     if (tokenizer := tokenizer_files.saved_tokenizer(run.tokenizer)) is None:
         raise UserError(f"{run.tokenizer} is missing. Restore it from a copy.")
     digest = check_base(experiment.model, run.manifest()["revisions"][0].get("local_weights"))
+    backbone, name = backbone_of(experiment.model, tokenizer, Mesh().build()), round_name(number)
+    shapes = backbone.sampling_shapes if to_sample else backbone.shapes
+    weights = run.checkpoints.weights(name, shapes, backbone.sampling_mesh)
+    return Trained(experiment, config, number, tokenizer, language, backbone, weights, run.memories(name), digest)
+
+
+def untrained(experiment: Experiment, config: str, language: Language) -> Trained:
+    if (tokenizer := check_model(experiment.model)) is None:
+        raise UserError(NO_MODEL)
     backbone = backbone_of(experiment.model, tokenizer, Mesh().build())
-    weights = run.checkpoints.weights(round_name(number), backbone.shapes, backbone.sampling_mesh)
-    memories = run.memories(round_name(number))
-    return Trained(experiment, config, number, tokenizer, language, backbone, weights, memories, digest)
+    weights = backbone.initial_weights(experiment.run.seed, backbone.sampling_mesh)
+    return Trained(experiment, config, None, tokenizer, language, backbone, weights, {})
 
 
 def _of_the_game(experiment: Experiment) -> Language:
@@ -93,11 +113,12 @@ def choose_round(source: Workdir, wanted: int | str | None) -> int | None:
 
 
 def stored_config(source: Workdir) -> str:
-    text = source.stored_config()
+    if not (text := source.stored_config()):
+        raise UserError(f"{source.config} is missing. Restore it from a copy, or train with the run's --config.")
     return without_absent_training_code(text) if _is_export(source) else text
 
 
-def from_export(folder: pathlib.Path, experiment: Experiment, config: str, language: Language | None) -> Trained:
+def _from_export(folder: pathlib.Path, experiment: Experiment, config: str, language: Language | None) -> Trained:
     manifest, settings = hub.read_json(folder / MANIFEST), experiment.model
     migrations.check(manifest.get("format_version"), folder)
     if not manifest["adapters"]:

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from etils import epath
 
 from comap_jax.api import runtime
-from comap_jax.cli import grid
+from comap_jax.cli import budget, grid
 from comap_jax.console import Console
 from comap_jax.data.prompts import Prompts
 from comap_jax.errors import UserError
@@ -22,7 +22,7 @@ from comap_jax.experiment import configuration
 from comap_jax.experiment.settings import Experiment
 from comap_jax.files import locate, write_atomically
 from comap_jax.migrations import FORMAT_VERSION
-from comap_jax.run import budget, loop
+from comap_jax.run import loop
 from comap_jax.run.context import RolloutContext
 from comap_jax.run.opening import open_run
 from comap_jax.storage import tokenizer_files
@@ -54,12 +54,12 @@ class _Job:
         words = (word for option in options for word in option)
         return shlex.join(["comap", "ablate", *words, "--variants", self.variant, "--seeds", str(self.seed)])
 
-    def load(self, last: Sequence[str] = ()) -> tuple[Experiment, str]:
+    def load(self, last: Sequence[str] = (), resumed: str = "") -> tuple[Experiment, str]:
         packaged = configuration.packaged()
         parts = [] if self.variant == _FULL else self.variant.split("+")
         overlays = [next((at + part for at in (_PACKAGED, _METHODS) if at + part in packaged), part) for part in parts]
         last = [*map(" = ".join, self.point), *last, f"Run.seed = {self.seed}"]
-        return configuration.load(self.configs, self.bindings, variant=overlays, last=last)
+        return configuration.load(self.configs, self.bindings, variant=overlays, last=last, resumed=resumed)
 
     def checked(self) -> Experiment:
         """Its experiment, if that can be trained and is not the full method under another name."""
@@ -135,8 +135,9 @@ def _is_matched(job: _Job, experiment: Experiment) -> bool:
 
 
 def _train(job: _Job, folder: epath.Path, others: Sequence[Workdir], console: Console) -> None:
-    workdir, (experiment, config) = _workdir(folder, job.name, job.seed), job.load()
-    runtime.start(experiment.mesh.cpu_devices, None)
+    workdir = _workdir(folder, job.name, job.seed)
+    experiment, config = job.load(resumed=workdir.stored_config())
+    runtime.start()
     if _is_matched(job, experiment):
         reference = _workdir(folder, dataclasses.replace(job, variant=_FULL).name, job.seed)
         tokenizer = tokenizer_files.saved_tokenizer(reference.tokenizer)
@@ -144,7 +145,9 @@ def _train(job: _Job, folder: epath.Path, others: Sequence[Workdir], console: Co
         with RolloutContext(experiment) as context:
             prompts = Prompts(experiment.prompting, tokenizer, context.env.language.instructions)
         settings = budget.matching(reference, experiment, prompts)
-        experiment, config = job.load([f"Rounds.{name} = {value}" for name, value in settings.items()])
+        experiment, config = job.load(
+            [f"Rounds.{name} = {value}" for name, value in settings.items()], workdir.stored_config()
+        )
     workdir.check(experiment)
     if len(workdir.rounds()) <= experiment.rounds.count:
         peers = [*(run for runs in _found(folder).values() for run in runs), *others]

@@ -11,7 +11,9 @@ from collections.abc import Sequence
 import jax
 
 from comap_jax.api import exporting, runtime, trained
+from comap_jax.api.scoring import evaluate_model
 from comap_jax.cli import ablation, data, doctor, playing, serving
+from comap_jax.cli.selfcheck import SelfCheck
 from comap_jax.console import Console
 from comap_jax.errors import UserError
 from comap_jax.experiment import configuration
@@ -20,8 +22,6 @@ from comap_jax.run import loop
 from comap_jax.run.context import RolloutContext
 from comap_jax.run.opening import open_run
 from comap_jax.run.resources import OpenRun
-from comap_jax.run.selfcheck import SelfCheck
-from comap_jax.run.standalone import NO_MODEL, Subject, evaluate_model
 from comap_jax.storage.saved_evaluation import SavedEvaluation
 from comap_jax.storage.workdir import Workdir
 
@@ -51,7 +51,7 @@ def evaluate(arguments: argparse.Namespace) -> None:
     if arguments.workdir and arguments.model:
         raise UserError("Give --workdir for a trained run or --model for an untrained model, not both.")
     if not (arguments.workdir or arguments.model or arguments.config or arguments.set):
-        raise UserError(NO_MODEL)
+        raise UserError(trained.NO_MODEL)
     if arguments.round and not arguments.workdir:
         raise UserError("--round needs the --workdir of a run.")
     saved = SavedEvaluation(arguments.save) if arguments.save else None
@@ -65,17 +65,14 @@ def evaluate(arguments: argparse.Namespace) -> None:
     with RolloutContext(experiment) as context:
         split = arguments.split or experiment.env.test_split
         limit = arguments.tasks or (experiment.evaluation.test_tasks if split == experiment.env.test_split else None)
-        context.check_named(split)
-        tasks = context.tasks(split)[:limit]
+        context.splits.check_named(split)
+        tasks = context.splits.tasks(split)[:limit]
         if source and number is not None and split != experiment.env.train_split:
-            context.check_unseen(dict.fromkeys(tasks, split))
-        if source and number is None:
-            it = trained.from_export(pathlib.Path(source.path), experiment, config, context.env.language)
-            subject = Subject(it.tokenizer, it.backbone, it.weights, it.round, it.memories)
-        elif source and number is not None:
-            subject = Subject.of_run(experiment, source, number)
+            context.splits.check_unseen(dict.fromkeys(tasks, split))
+        if source:
+            subject = trained.restore(source, number, experiment, config, context.env.language, to_sample=True)
         else:
-            subject = Subject.untrained(experiment)
+            subject = trained.untrained(experiment, config, context.env.language)
         scores, episodes = evaluate_model(context, subject, split, tasks, arguments.shots, _console())
     if jax.process_index():
         return
@@ -139,15 +136,15 @@ def _console() -> Console:
 
 
 def _configure(
-    arguments: argparse.Namespace, base: Workdir | None, default: str, bindings: Sequence[str] = ()
+    arguments: argparse.Namespace, base: Workdir | None, default: str, bindings: Sequence[str] = (), resumed: str = ""
 ) -> tuple[Experiment, str]:
     """The experiment made of a run's stored config, or of `default`, then the configs and bindings."""
     seed = [] if arguments.seed is None else [f"Run.seed = {arguments.seed}"]
-    if base and not base.config.exists():
-        raise UserError(f"{base.config} is missing. Give the run's configs with --config.")
     stored = trained.stored_config(base) if base else ""
-    experiment, config = configuration.load(arguments.config, [*bindings, *arguments.set, *seed], stored, default)
-    runtime.start(experiment.mesh.cpu_devices, getattr(arguments, "distributed", None))
+    experiment, config = configuration.load(
+        arguments.config, [*bindings, *arguments.set, *seed], stored, default, resumed=resumed
+    )
+    runtime.start(getattr(arguments, "distributed", None))
     return experiment, config
 
 
@@ -168,7 +165,7 @@ def _open(arguments: argparse.Namespace) -> contextlib.AbstractContextManager[Op
 
     # A fork's configs apply on top of its parent's. Otherwise configs, if given, are the whole experiment.
     base = workdir if workdir.started and not arguments.config else parent and parent[0]
-    experiment, config = _configure(arguments, base, _DEFAULT_CONFIG)
+    experiment, config = _configure(arguments, base, _DEFAULT_CONFIG, resumed=workdir.stored_config())
     peers = list(map(Workdir, os.environ.get("COMAP_PEERS", "").splitlines()))  # A launcher's sweep names its runs.
     return open_run(experiment, config, workdir, _console(), parent, peers)
 

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 from gin import config_parser
 
+from comap_jax.api.acting import Unresolved
 from comap_jax.errors import UserError
-from comap_jax.experiment.acting import Unresolved
 
 #: Settings, each with one value as gin text.
 Point = tuple[tuple[str, str], ...]

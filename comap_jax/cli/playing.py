@@ -9,7 +9,7 @@ from comap_jax.api import trained
 from comap_jax.api.inference import Agent, WorldModel
 from comap_jax.cli.showing import decision, say
 from comap_jax.errors import UserError
-from comap_jax.experiment.tasks import spread
+from comap_jax.rollout.tasks import spread
 
 
 def play(arguments: argparse.Namespace) -> None:

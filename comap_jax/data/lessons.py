@@ -3,7 +3,6 @@
 A model trained from scratch knows only what its warm-up showed it. Lessons are stored with the demonstrated steps.
 """
 
-import dataclasses
 import heapq
 import random
 import re
@@ -112,7 +111,7 @@ class Teaches(Protocol):
 
 
 def parts_within(part: object) -> Iterator[object]:
-    """An agent or a world model, and every setting of it, however deep."""
+    """An agent or a world model, and every setting and constant of it, however deep."""
     yield part
-    for inner in vars(part).values() if dataclasses.is_dataclass(part) else ():
-        yield from parts_within(inner)
+    for name in getattr(part, "__dataclass_fields__", ()):
+        yield from parts_within(getattr(part, name, None))

@@ -2,14 +2,15 @@
 
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import jax
 import numpy as np
 
 from comap_jax.data.rows import CHUNK, Batch, Example, Menus, Rows, Targets, Trees
 from comap_jax.data.trees import merge
-from comap_jax.errors import UserError, at_least, at_most
+from comap_jax.errors import UserError
+from comap_jax.settable import Count, Within
 
 #: A decision's examples, each with its term's name.
 Examples = Sequence[tuple[str, Example]]
@@ -21,21 +22,19 @@ _OPEN_ROWS = 6
 
 @dataclasses.dataclass(frozen=True)
 class Packing:
-    row_length: int = 4096
+    row_length: Annotated[int, Within(1, 2**20)] = 4096
     #: Decisions in a step, on average: a row that is not yet full waits for a later step.
-    batch_decisions: int = 16
+    batch_decisions: Count = 16
     #: The most rows that one set of weights gets in a step. Rows beyond it make further steps.
-    max_rows: int = 8
+    max_rows: Annotated[int, Within(1, 2**16)] = 8
     #: Rows reach a step in multiples of this. Match the rows of one pass on all devices, and none idles.
-    row_multiple: int = 1
+    row_multiple: Count = 1
     #: Rows per device in one pass. It trades memory for speed, and does not change the gradient.
-    micro_batch_rows: int = 1
+    micro_batch_rows: Annotated[int, Within(1, 2**16)] = 1
     #: A set of weights waits for `row_multiple` full rows, so that little is padding and its batches are alike.
     full_rows: bool = False
 
     def __post_init__(self) -> None:
-        at_least(self, row_length=1, batch_decisions=1, max_rows=1, row_multiple=1, micro_batch_rows=1)
-        at_most(self, row_length=2**20, max_rows=2**16, micro_batch_rows=2**16)
         if self.row_length % CHUNK:
             raise UserError(f"Packing.row_length must be a multiple of {CHUNK}, not {self.row_length}.")
 

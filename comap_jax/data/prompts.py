@@ -9,7 +9,7 @@ import functools
 import itertools
 import json
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, ClassVar, Literal
 
 from comap_jax.data.actions import parse_action, split_reply
 from comap_jax.data.episode import Episode, Step, Text
@@ -18,11 +18,15 @@ from comap_jax.envs.endings import ENDING_TOKENS, Ending
 from comap_jax.errors import UserError
 from comap_jax.grids import split_grid
 from comap_jax.models.tokenizer import Tokenizer, Tokens
+from comap_jax.settable import Amount, Count
 
 #: Runs of tokens. The packer stores a run once for all the prompts that start alike.
 Prompt = tuple[Tokens, ...]
 _GAP = " [...]"
-_TARGETS = ("observation", "delta", "facts")
+_PHRASES = (
+    *("policy_system", "world_system", "before_future", "ask_refined", "ask_reflection", "after_reflection"),
+    *("before_hint", "after_hint", "ask_ending"),
+)
 #: A listed action is chosen and not written, so it has room for this many tokens whatever the budget for writing.
 _LISTED = 16
 
@@ -31,16 +35,16 @@ _LISTED = 16
 class Prompting:
     """The words around an episode's text, and the token budgets. `{instructions}` is the environment's."""
 
-    context_length: int = 2048
-    draft_tokens: int = 64
-    prediction_tokens: int = 192
+    context_length: Count = 2048
+    draft_tokens: Count = 64
+    prediction_tokens: Count = 192
     #: With 0, reflection goes straight to the refined action.
-    reflection_tokens: int = 0
-    refined_tokens: int = 16
+    reflection_tokens: Amount = 0
+    refined_tokens: Count = 16
     #: Room past the context for a method's notes and examples, and as much again for what it has the model write.
-    note_tokens: int = 0
+    note_tokens: Amount = 0
     #: What the world model writes: the "observation", the "delta" in the player's facts, or all those "facts".
-    target: str = "observation"
+    target: Literal["observation", "delta", "facts"] = "observation"
     #: A grid in a reply shows the whole state, so the models read the latest one in place of the history. A tokenizer
     #: that is trained for the run gives each cell a token.
     grids: bool = False
@@ -54,14 +58,12 @@ class Prompting:
     )
     before_future: str = "That command has not been played yet. Its likely outcome:\n"
     ask_refined: str = "\nReply with the command to play, the same or a better one."
-    ask_reflection: str = "\nIn a sentence or two, would that help with the task?"
-    after_reflection: str = "Now reply with the command to play, and nothing else."
+    ask_reflection: ClassVar[str] = "\nIn a sentence or two, would that help with the task?"
+    after_reflection: ClassVar[str] = "Now reply with the command to play, and nothing else."
     before_hint: str = "\n(The real outcome, for reference: "
-    after_hint: str = ")"
-    ask_ending: str = ""
 
     #: With more than 0, a draft is a thought of at most this many tokens, and then an action of `draft_tokens`.
-    thought_tokens: int = 0
+    thought_tokens: Amount = 0
     #: The thought goes in the chat template's think block, and not after "Thought:".
     think_block: bool = False
     #: The policy reads its earlier thoughts. The world model never does.
@@ -70,21 +72,26 @@ class Prompting:
     listed_actions: bool = False
 
     def __post_init__(self) -> None:
-        if self.thought_tokens < 0 or (not self.thought_tokens and (self.think_block or self.keep_thoughts)):
+        if not self.thought_tokens and (self.think_block or self.keep_thoughts):
             raise UserError("Give thoughts a budget, as in `Prompting.thought_tokens = 128`.")
         if self.think_block and self.keep_thoughts:
             raise UserError("A chat template drops earlier think blocks, so Prompting.keep_thoughts must be False.")
-        if min(self.draft_tokens, self.prediction_tokens, self.refined_tokens) < 1 or self.reflection_tokens < 0:
-            raise UserError("Prompting's token budgets must be at least 1 (reflection_tokens may be 0).")
-        if self.note_tokens < 0 or self.target not in _TARGETS:
-            raise UserError(f"Prompting.note_tokens must be at least 0, and target one of {', '.join(_TARGETS)}.")
+
+    @property
+    def after_hint(self) -> str:
+        return ")" if "(" in self.before_hint else ""
+
+    @property
+    def ask_ending(self) -> str:
+        """A model that is given no instructions could not read a question either."""
+        return "Won, lost or on?" if self.world_system else ""
 
     @property
     def sampling_length(self) -> int:
         return self.context_length + 2 * self.note_tokens
 
-    def phrases(self) -> dict[str, str]:
-        return {name: value for name, value in vars(self).items() if isinstance(value, str) and name != "target"}
+    def phrases(self, instructions: str) -> dict[str, str]:
+        return {name: getattr(self, name).replace("{instructions}", instructions) for name in _PHRASES}
 
 
 def flatten(prompt: Prompt) -> Tokens:
@@ -104,18 +111,13 @@ class Prompts:
 
     def __init__(self, prompting: Prompting, tokenizer: Tokenizer, instructions: str) -> None:
         self.settings, self.tokenizer, self.template = prompting, tokenizer, tokenizer.template
-        self.phrase = phrase = {
-            name: tokenizer.encode(text.replace("{instructions}", instructions))
-            for name, text in prompting.phrases().items()
-        }
+        self.phrase = phrase = {name: tokenizer.encode(text) for name, text in prompting.phrases(instructions).items()}
         template = self.template
         with_system = template.before_system + phrase["policy_system"] + template.before_first_user
         self.policy_head = with_system if phrase["policy_system"] else template.before_lone_user
         self.world_head = template.before_system + phrase["world_system"]
 
         self.listed = functools.lru_cache(maxsize=2**14)(self._listed)
-        #: The commonest ending.
-        self.goes_on = self.ending(Ending()).ids
         self.action_limit = max(prompting.draft_tokens, prompting.refined_tokens, _LISTED * prompting.listed_actions)
         self.thinking = Thinking(tokenizer, prompting.thought_tokens, prompting.think_block)
         thought = prompting.thought_tokens + len(self.thinking.closer)
@@ -251,10 +253,6 @@ class History:
     @property
     def latest(self) -> str:
         return self.past[-1][1] if self.past else self.task
-
-    @property
-    def latest_ids(self) -> Tokens:
-        return (*(self.turns[-1][1] if self.turns else self.opening), self.prompts.tokenizer.end_of_turn)
 
     @property
     def latest_drawing(self) -> str:

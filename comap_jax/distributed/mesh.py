@@ -18,30 +18,26 @@ _TPU_TENSOR = 4
 
 @dataclasses.dataclass(frozen=True)
 class Mesh:
-    """How many devices lie along each axis of one slice. One may be -1, and takes the rest.
+    """How many devices of a slice split the weights' width, and how many their heads. The rest only split rows.
 
-    Further slices extend the data axis, which is the only one that crosses the slower network between them.
+    Further slices extend that data axis, which is the only one that crosses the slower network between them.
     """
 
-    data: int = 1
+    #: With -1, all that `tensor` leaves.
     fsdp: int = -1
     #: None is up to four on a TPU, and one elsewhere.
     tensor: int | None = None
-    #: On CPU, the command line splits the host into this many devices. A small model's operations are too
-    #: small to share among cores, but its rows are not.
-    cpu_devices: int = 1
 
     def build(self, devices: Sequence[Any] | None = None) -> jax.sharding.Mesh:
         devices = jax.devices() if devices is None else devices
         on_tpu = devices[0].platform == "tpu"
         slices = len({getattr(device, "slice_index", 0) for device in devices}) if on_tpu else 1
         count = len(devices) // slices
-        automatic = math.gcd(count, _TPU_TENSOR) if on_tpu else 1
-        sizes: tuple[int, ...] = self.data, self.fsdp, automatic if self.tensor is None else self.tensor
-        rest = count // max(1, math.prod(size for size in sizes if size != -1))
-        sizes = tuple(rest if size == -1 else size for size in sizes)
+        tensor = self.tensor or (math.gcd(count, _TPU_TENSOR) if on_tpu else 1)
+        fsdp = count // tensor if self.fsdp == -1 else self.fsdp
+        sizes = count // max(1, fsdp * tensor), fsdp, tensor
         if min(sizes) < 1 or math.prod(sizes) != count:
-            raise UserError(f"{self} does not fit {count} device(s). Change it, or set one axis to -1.")
+            raise UserError(f"{self} does not fit {count} device(s). Change it, or set Mesh.fsdp = -1.")
         if slices > 1:
             grid = mesh_utils.create_hybrid_device_mesh(sizes, (slices, 1, 1), devices, allow_split_physical_axes=True)
         else:

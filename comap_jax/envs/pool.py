@@ -141,7 +141,7 @@ class Pool:
         self.replaced += 1
         fate = f"timed out after {self._timeout:g} s" if late else f"died with status {status}"
         if held > self._memory:
-            fate = f"held {held / 1e9:.1f} GB, which is over Env.memory_gb"
+            fate = f"held {held / 1e9:.1f} GB, which is over its limit of {self._memory / 1e9:.1f}"
         return itertools.repeat(Failure(f"The worker {fate}."))
 
 

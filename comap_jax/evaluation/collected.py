@@ -1,7 +1,8 @@
-"""What is logged of a shard of training episodes, and the warnings that a round's logs call for."""
+"""What is logged of a shard of training episodes and of a step, and the warnings that a round's logs call for."""
 
 import collections
 import itertools
+import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -9,6 +10,9 @@ from comap_jax.data.episode import UNKNOWN, Episode
 from comap_jax.envs.protocol import Language
 from comap_jax.evaluation.metrics import agent_metrics, mean
 from comap_jax.objectives.advantages import Advantages, estimate
+from comap_jax.rollout.scheduler import Scheduler
+from comap_jax.sampling.sampler import Sampler
+from comap_jax.training.meter import rates
 
 #: Fewer decisions than this could all be one action by chance.
 _FEWEST_DECISIONS = 100
@@ -38,6 +42,36 @@ def collection_metrics(
         "imagined_wins_checked": len(checked),
         "imagined_wins_held_up": sum(episode.success for episode in checked),
     }
+
+
+def sampling_speed(scheduler: Scheduler, decisions: int) -> dict[str, float]:
+    speed = dict(scheduler.usage)
+    if not (samplers := [it for it in dict.fromkeys(scheduler.samplers.values()) if isinstance(it, Sampler)]):
+        return speed
+    tokens = sum(sampler.tokens_read + sampler.tokens_written for sampler in samplers)
+    if counts := sum((sampler.counts for sampler in samplers), collections.Counter[str]()):
+        speed["lanes_decoding"] = counts["busy_lanes"] / counts["lanes"]
+        speed["live_cache_reads"] = counts["live_keys"] / counts["keys"]
+    return speed | rates(samplers[0].model, speed["seconds"], tokens, decisions, sum(s.flops for s in samplers))
+
+
+def step_metrics(shards: Sequence[Mapping[str, Any]], updates: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """Whether the run is learning, from a step's lines of the log."""
+    groups = sum(shard.get("groups", 0) for shard in shards)
+    return {
+        "reward": _weighted(shards, "score", "episodes"),
+        "success_rate": _weighted(shards, "success_rate", "episodes"),
+        "advantage_share": sum(it.get("groups_with_advantage", 0) for it in shards) / groups if groups else None,
+        "invalid_rate": _weighted(shards, "invalid_rate", "decisions"),
+        "entropy": _weighted(shards, "draft_entropy", "decisions"),
+        "kl": _weighted(updates, "kl/policy_gradient", "targets/policy_gradient"),
+        "world_model_loss": _weighted(updates, "loss/next_state", "targets/next_state"),
+    }
+
+
+def _weighted(records: Sequence[Mapping[str, Any]], name: str, weight: str) -> float | None:
+    pairs = [(it[name], it[weight]) for it in records if it.get(name) is not None and it.get(weight)]
+    return statistics.fmean(*zip(*pairs, strict=True)) if pairs else None
 
 
 def warnings_of(

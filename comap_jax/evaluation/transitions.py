@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 from comap_jax.data.episode import Episode
 from comap_jax.rollout import moves
-from comap_jax.rollout.episodes import Actor, transcribe
+from comap_jax.rollout.demonstrations import transcribe
+from comap_jax.rollout.episodes import Actor
 from comap_jax.rollout.scheduler import Slot
 
 #: The split that keeps them.

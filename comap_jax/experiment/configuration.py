@@ -1,35 +1,31 @@
 """Builds an `Experiment` from gin files and bindings."""
 
-import collections.abc
 import contextlib
 import dataclasses
 import difflib
-import functools
-import inspect
 import os
 import pathlib
 import re
 import tokenize
-import types
-import typing
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import gin
 
 import comap_jax
+from comap_jax import migrations
 from comap_jax.envs.shared.chat import Endpoint
 from comap_jax.errors import UserError
-from comap_jax.experiment.parts import PARTS
-from comap_jax.experiment.settings import Env, Experiment
-from comap_jax.migrations import RENAMED
+from comap_jax.experiment.parts import CLASSES, SECTIONS, builders
+from comap_jax.experiment.sections import Env
+from comap_jax.experiment.settings import Experiment
 from comap_jax.sampling.local import LocalModel
 
 _PACKAGE = pathlib.Path(comap_jax.__file__).resolve().parent
 #: Inside the package once installed, and beside it in a checkout.
 CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 
-_METHOD, _PRETRAINED = CONFIGS / "base" / "comap.gin", CONFIGS / "base" / "pretrained.gin"
+_METHOD, _PRETRAINED, _SCRATCH = (CONFIGS / "base" / f"{name}.gin" for name in ("comap", "pretrained", "from_scratch"))
 #: The packaged configs for a model from scratch, and the settings that they lend a pretrained one: a game and a budget.
 _FROM_SCRATCH = re.compile(r"from_scratch|quickstart|smoke|\w+_tiny")
 _LENT = re.compile(
@@ -38,13 +34,11 @@ _LENT = re.compile(
 )
 #: Settings that may name a file or a folder.
 _PATHS = re.compile(
-    r"Model\.(world_)?pretrained|Warmup\.demonstrations_from|(LocalModel|Embedder)\.name"
+    r"Model\.(world_)?pretrained|Warmup\.demonstrations_from|LocalModel\.name"
     r"|Env\.(\w+_(dir|file|path)|train_queries|source)"
 )
-_SECTIONS: dict[str, Any] = {
-    field.name: field.type for field in dataclasses.fields(Experiment) if field.name not in ("agent", "world_model")
-}
-_CLASSES: dict[str, Any] = {kind.__name__: kind for kind in (*_SECTIONS.values(), *PARTS, Experiment)}
+#: How gin heads each section of the config.gin that a run or an export holds.
+_OPERATIVE = "# Parameters for "
 
 
 class _Macros(gin.config.ParserDelegate):
@@ -88,21 +82,22 @@ def load(
     default: str = "quickstart",
     variant: Sequence[str] = (),
     last: Sequence[str] = (),
+    resumed: str = "",
 ) -> tuple[Experiment, str]:
-    """The experiment, and its operative config: `stored` or the defaults, `configs`, `bindings`, the
-    configs of an ablation's `variant`, and the bindings that come `last`.
+    """The experiment, and its operative config: `stored` or a recipe, `configs`, `bindings`, the configs of an
+    ablation's `variant`, and the bindings that come `last`. A run keeps the constants of the config that it `resumed`.
 
-    Configs that choose no model are overlays, and go on top of `default`. Wherever a pretrained model is named, its
-    recipe is the defaults.
+    The model selects the recipe, wherever it is named. Configs that choose none are overlays on `default`.
     """
     paths, overlays = list(map(_find, configs)), list(map(_find, variant))
-    builders, macros = _register(), _Macros()
+    build, macros = builders(), _Macros()
 
     def parse(*first: pathlib.Path) -> dict[str, Any]:
         """Returns the model's settings as the configs left them."""
         gin.clear_config()
         macros.bound.clear()
         _parse(stored, "the run's config.gin", macros)
+        _parse(resumed, "the run's config.gin", macros, constants_only=True)
         for path in (*first, *paths):
             _parse_file(path, macros)
         chosen = gin.get_bindings("Model", resolve_references=False)
@@ -117,13 +112,12 @@ def load(
     if not stored and gin.get_bindings("Model", resolve_references=False).get("pretrained"):
         macros.pretrained = True
         parse(_METHOD, _PRETRAINED)
-    elif not chooses:
-        parse(_METHOD, _find(default))
+    elif not stored:
+        parse(_METHOD, _SCRATCH if chooses else _find(default))
     macros.check()
     try:
         _settle_files(macros.bound)
-        sections = {name: builders[kind]() for name, kind in _SECTIONS.items()}
-        experiment = builders[Experiment](**sections)
+        experiment = build[Experiment](**{name: build[kind]() for name, kind in SECTIONS.items()})
     except (UserError, TypeError, ValueError, KeyError) as error:
         if macro := re.search(r"configurable 'macro'.* in scope '(.+)'", str(error)):
             raise UserError(f"The macro %{macro[1]} has no value. Write `{macro[1]} = ...`.") from error
@@ -159,20 +153,24 @@ def _parse_file(path: pathlib.Path, macros: _Macros, including: tuple[pathlib.Pa
         text = path.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError) as error:
         raise UserError(f"Cannot read {path} as UTF-8 text: {error}") from error
-    _parse(text, str(path), macros, (*including, path.resolve()))
+    _parse(migrations.config(text) if _OPERATIVE in text else text, str(path), macros, (*including, path.resolve()))
 
 
-def _parse(text: str, source: str, macros: _Macros, including: tuple[pathlib.Path, ...] = ()) -> None:
+def _parse(
+    text: str, source: str, macros: _Macros, including: tuple[pathlib.Path, ...] = (), constants_only: bool = False
+) -> None:
     """Applies statements one at a time, so that an error can name its line and an include can be a packaged name."""
     line, packaged = 1, bool(including) and including[-1].is_relative_to(CONFIGS)
     lends = macros.pretrained and packaged and _FROM_SCRATCH.fullmatch(including[-1].stem)
     try:
         for statement in gin.config_parser.ConfigParser(text, macros):
             line = statement.location.line_num
-            if isinstance(statement, gin.config_parser.IncludeStatement):
-                _parse_file(_find(statement.filename, including[-1].parent if including else None), macros, including)
-            elif isinstance(statement, gin.config_parser.ImportStatement):
+            if isinstance(statement, gin.config_parser.ImportStatement):
                 gin.parse_config(statement.format())
+            elif (_OPERATIVE in text and _kept_as_constant(statement)) or constants_only:
+                continue
+            elif isinstance(statement, gin.config_parser.IncludeStatement):
+                _parse_file(_find(statement.filename, including[-1].parent if including else None), macros, including)
             elif isinstance(statement, gin.config_parser.BindingStatement) and not statement.arg_name:
                 name = "/".join(filter(None, (statement.scope, statement.selector)))
                 macros.define(name, statement.value, _where(source, line, including), in_file=bool(including))
@@ -188,6 +186,19 @@ def _parse(text: str, source: str, macros: _Macros, including: tuple[pathlib.Pat
         raise UserError(f"{_where(source, line, including)}: {_first_line(error)}") from error
 
 
+def _kept_as_constant(binding: Any) -> bool:
+    """Whether it binds what was once a setting. If that is now a constant, the run keeps its own value."""
+    kind, name = CLASSES.get(getattr(binding, "selector", "").removeprefix("comap.")), getattr(binding, "arg_name", "")
+    if (gone := bool(kind and _is_gone(kind, name))) and hasattr(kind, name):
+        gin.bind_parameter((binding.scope, binding.selector, name), binding.value)
+    return gone
+
+
+def _is_gone(kind: Any, name: str) -> bool:
+    is_a_constant = hasattr(kind, name) and name not in (field.name for field in dataclasses.fields(kind))
+    return is_a_constant or f"{kind.__name__}.{name}" in migrations.REPLACED
+
+
 def _is_lent(binding: Any) -> bool:
     return bool(_LENT.fullmatch(f"{binding.selector}.{binding.arg_name}"))
 
@@ -197,12 +208,16 @@ def _where(source: str, line: int | None, including: tuple[pathlib.Path, ...]) -
 
 
 def _bind(scope: str, selector: str, name: str, value: Any) -> None:
-    if (old := f"{selector}.{name}") in RENAMED or ((old := selector) in RENAMED and not is_known(selector)):
-        raise UserError(f"{old} is now {RENAMED[old]}.")
+    renamed = migrations.RENAMED
+    if (old := f"{selector}.{name}") in renamed or ((old := selector) in renamed and not is_known(selector)):
+        raise UserError(f"{old} is now {renamed[old]}.")
     # An environment may have several parts for a model to play, each under a scope of its own.
-    if scope not in ("", "warmup") and selector in _CLASSES.keys() - {Endpoint.__name__, LocalModel.__name__}:
+    if scope not in ("", "warmup") and selector in CLASSES.keys() - {Endpoint.__name__, LocalModel.__name__}:
         raise UserError(f"There is no scope {scope!r}. The warm-up's terms are under warmup/.")
-    kind = _CLASSES.get(selector)
+    kind = CLASSES.get(selector.removeprefix("comap."))
+    if kind and _is_gone(kind, name):
+        instead = migrations.REPLACED.get(f"{selector}.{name}") or f"it is always {getattr(kind, name)!r}"
+        raise UserError(f"{selector}.{name} is no longer a setting: {instead}. Delete the line.")
     settings = [field.name for field in dataclasses.fields(kind)] if kind else []
     if kind and kind is not Env and name not in settings:
         raise UserError(f"{selector} has no setting {name!r}.{_suggest(name, settings)}")
@@ -211,12 +226,12 @@ def _bind(scope: str, selector: str, name: str, value: Any) -> None:
     except ValueError as error:
         if kind:
             raise
-        raise UserError(f"{_first_line(error)}{_suggest(selector, sorted(_CLASSES))}") from error
+        raise UserError(f"{_first_line(error)}{_suggest(selector, sorted(CLASSES))}") from error
 
 
 def is_known(selector: str) -> bool:
     """Whether it names a section, a part, or something that the user has registered."""
-    _register()
+    builders()
     try:
         return bool(gin.get_configurable(selector))
     except ValueError:
@@ -224,7 +239,7 @@ def is_known(selector: str) -> bool:
 
 
 def _settings_named(name: str) -> list[str]:
-    fields = ((section, field) for section, kind in _CLASSES.items() for field in dataclasses.fields(kind))
+    fields = ((section, field) for section, kind in CLASSES.items() for field in dataclasses.fields(kind))
     return [f"{section}.{name}" for section, field in fields if field.name == name]
 
 
@@ -238,41 +253,3 @@ def _suggest(name: str, known: Sequence[str]) -> str:
 def _first_line(error: Exception) -> str:
     """Gin appends its call stack to a message."""
     return str(error).partition("\n")[0]
-
-
-@functools.cache
-def _register() -> dict[Any, Any]:
-    return {kind: gin.external_configurable(_builder(kind), name, module="comap") for name, kind in _CLASSES.items()}
-
-
-def _builder(kind: Any) -> Any:
-    """A function that checks the types of a class's settings, then builds it."""
-    hints = typing.get_type_hints(kind)
-
-    def build(**settings: Any) -> Any:
-        if kind is Env:
-            options = {name: settings.pop(name) for name in list(settings) if name not in hints}
-            settings["options"] = {**settings.get("options", {}), **options}
-        for name, value in settings.items():
-            if not _conforms(value, hints[name]):
-                expected = getattr(hints[name], "__name__", hints[name])
-                raise UserError(f"{kind.__name__}.{name} should be of type {expected}, not {value!r}.")
-        return kind(**settings)
-
-    # Gin reads the defaults from the signature, and writes them into the operative config.
-    parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in inspect.signature(kind).parameters.values()]
-    if kind is Env:
-        parameters.append(inspect.Parameter("other_options", inspect.Parameter.VAR_KEYWORD))
-    build.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    return build
-
-
-def _conforms(value: Any, hint: Any) -> bool:
-    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
-    if origin is types.UnionType:
-        return any(_conforms(value, option) for option in arguments)
-    if origin is collections.abc.Sequence:
-        return isinstance(value, list | tuple) and all(_conforms(item, arguments[0]) for item in value)
-    if hint in (int, float):
-        return isinstance(value, hint | int) and not isinstance(value, bool)
-    return isinstance(value, origin or hint)

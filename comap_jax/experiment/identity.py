@@ -6,11 +6,11 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 _OPERATIONAL = re.compile(
-    r"Mesh|Batching|Rounds\.count|Run\.(log_steps|profile|wandb|checkpoint_seconds|report_seconds|keep_rounds|patience)"
-    r"|Model\.(rematerialise|scan|attention)|Packing\.micro_batch_rows"
-    r"|Env\.(workers|in_order|timeout|memory_gb|options\.data_dir|options\.url$)"
+    r"Mesh|Batching|Rounds\.count|Run\.(log_steps|profile|wandb|checkpoint_seconds|keep_rounds|patience)"
+    r"|Model\.(rematerialise|attention)|Packing\.micro_batch_rows"
+    r"|Env\.(workers|in_order|timeout|options\.data_dir|options\.url$)"
 )
-_OPERATIONAL_OF_AN_ENDPOINT = (".url", ".key_variable", ".timeout", ".retries")
+_OPERATIONAL_OF_AN_ENDPOINT = (".url", ".key_variable", ".timeout")
 
 
 def identity_of(experiment: Any) -> dict[str, str]:
@@ -34,7 +34,7 @@ def _differing(name: str, section: Any) -> Iterator[str]:
         elif isinstance(value, list | tuple):
             yield from [inner] if tuple(value) != default else []
             yield from (it for part in value for it in _differing(f"{inner}.{type(part).__name__}", part))
-        elif dataclasses.is_dataclass(value) and type(value) is type(default):
+        elif dataclasses.is_dataclass(value) and isinstance(value, type(default)):
             yield from _differing(inner, value)
         elif value != default:
             yield inner

@@ -1,6 +1,14 @@
-"""The classes that a gin file can name, besides an experiment's sections."""
+"""The classes that a gin file can name, and the check of their settings' types and ranges."""
 
+import collections.abc
+import dataclasses
+import functools
 import inspect
+import types
+import typing
+from typing import Any
+
+import gin
 
 from comap_jax.agents.comap import Comap
 from comap_jax.agents.evoagent import EvoAgent
@@ -12,6 +20,9 @@ from comap_jax.agents.react import React
 from comap_jax.agents.search import ModelScorer, ProgressScorer
 from comap_jax.agents.thoughts import ChainOfThought, SelfConsistency, TreeOfThoughts
 from comap_jax.envs.shared.chat import Endpoint
+from comap_jax.errors import UserError
+from comap_jax.experiment.sections import Env
+from comap_jax.experiment.settings import Experiment
 from comap_jax.models.config import Lora
 from comap_jax.models.embedding import Embedder
 from comap_jax.objectives import paper, policy, world
@@ -19,6 +30,7 @@ from comap_jax.rollout.postprocessing.prediction_samples import PredictionSample
 from comap_jax.rollout.postprocessing.selection import Selection
 from comap_jax.rollout.postprocessing.synthesis import Synthesis
 from comap_jax.sampling.local import LocalModel
+from comap_jax.settable import fixing
 from comap_jax.world_models.code import CodeWorldModel
 from comap_jax.world_models.memory import MemoryWorldModel
 from comap_jax.world_models.oracle import OracleWorldModel
@@ -36,4 +48,56 @@ _TERMS = tuple(
     for _, kind in inspect.getmembers(module, inspect.isclass)
     if kind.__module__ == module.__name__ and not inspect.isabstract(kind)
 )
-PARTS = (*_AGENTS, *_SEARCHES, *_WORLD_MODELS, *_POSTPROCESSORS, *_MODELS, *_TERMS)
+SECTIONS: dict[str, Any] = {
+    field.name: field.type for field in dataclasses.fields(Experiment) if dataclasses.is_dataclass(field.type)
+}
+_PARTS = (*_AGENTS, *_SEARCHES, *_WORLD_MODELS, *_POSTPROCESSORS, *_MODELS, *_TERMS)
+CLASSES: dict[str, Any] = {kind.__name__: kind for kind in (*SECTIONS.values(), *_PARTS, Experiment)}
+
+
+@functools.cache
+def builders() -> dict[Any, Any]:
+    """Registers every class with gin."""
+    return {kind: gin.external_configurable(_builder(kind), name, module="comap") for name, kind in CLASSES.items()}
+
+
+def _builder(kind: Any) -> Any:
+    """A function that checks a class's settings, and builds it. Other names are options or constants."""
+    hints, parameters = typing.get_type_hints(kind, include_extras=True), inspect.signature(kind).parameters
+
+    def build(**settings: Any) -> Any:
+        others = {name: settings.pop(name) for name in list(settings) if name not in parameters}
+        for name, value in settings.items():
+            if fault := _fault(value, hints[name]):
+                raise UserError(f"{kind.__name__}.{name} {fault}, not {value!r}.")
+        if kind is Env:
+            return kind(**settings | {"options": {**settings.get("options", {}), **others}})
+        return fixing(kind(**settings), **others)
+
+    # Gin reads the defaults from the signature, and writes them into the operative config.
+    listed = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in parameters.values()]
+    listed.append(inspect.Parameter("others", inspect.Parameter.VAR_KEYWORD))
+    build.__signature__ = inspect.Signature(listed)  # type: ignore[attr-defined]
+    return build
+
+
+def _fault(value: Any, hint: Any) -> str:
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if origin in (types.UnionType, typing.Union):  # Always with None.
+        return "" if value is None else _fault(value, arguments[0])
+    if origin is typing.Literal:
+        return "" if value in arguments else f"must be one of {', '.join(arguments)}"
+    if origin is typing.Annotated:
+        kind, (low, high) = arguments
+        if fault := _fault(value, kind):
+            return fault
+        return (
+            "" if low <= value <= high else f"must be at most {high:,}" if value > high else f"must be at least {low}"
+        )
+    if origin is collections.abc.Sequence:
+        fits = isinstance(value, list | tuple) and not any(_fault(item, arguments[0]) for item in value)
+    elif hint in (int, float):
+        fits = isinstance(value, hint | int) and not isinstance(value, bool)
+    else:
+        fits = isinstance(value, origin or hint)
+    return "" if fits else f"should be of type {getattr(hint, '__name__', hint)}"

@@ -2,24 +2,22 @@
 
 import dataclasses
 import re
+from typing import Annotated
 
 from ml_collections import FrozenConfigDict
 
 from comap_jax.errors import UserError
 from comap_jax.models.rope import Scaling
+from comap_jax.settable import Count, Within
 
 
 @dataclasses.dataclass(frozen=True)
 class Lora:
     """Low-rank adapters on the attention and MLP projections."""
 
-    rank: int = 8
+    rank: Count = 8
     alpha: float = 16.0
-    dropout: float = 0.05
-
-    def __post_init__(self) -> None:
-        if self.rank < 1 or not 0 <= self.dropout < 1:
-            raise UserError("Lora.rank must be at least 1, and Lora.dropout in [0, 1).")
+    dropout: Annotated[float, Within(0, 0.99)] = 0.05
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,6 +6,7 @@ It runs in NumPy on the host, since texts come one at a time and in every length
 import dataclasses
 import functools
 from collections.abc import Callable
+from typing import ClassVar
 
 import numpy as np
 import safetensors.numpy
@@ -23,7 +24,7 @@ _MOST_TOKENS = 256
 @dataclasses.dataclass(frozen=True)
 class Embedder:
     #: A hub name or a folder.
-    name: str = "sentence-transformers/all-MiniLM-L6-v2"
+    name: ClassVar[str] = "sentence-transformers/all-MiniLM-L6-v2"
 
     def __call__(self, text: str) -> Vector:
         """A unit vector."""
@@ -38,7 +39,7 @@ def _encoder(name: str) -> Callable[[str], Vector]:
     folder = hub.locate(name, ("config.json", "tokenizer.json", "model.safetensors"))
     config = hub.read_json(folder / "config.json")
     if (config.get("model_type"), config.get("hidden_act")) != ("bert", "gelu"):
-        raise UserError(f"Embedder.name must be a BERT encoder, as all-MiniLM-L6-v2 is, and {name} is not.")
+        raise UserError(f"An embedder must be a BERT encoder, as all-MiniLM-L6-v2 is, and {name} is not.")
     stored = safetensors.numpy.load_file(folder / "model.safetensors")
     weights = {key.removeprefix("bert."): value.astype(np.float32) for key, value in stored.items()}
     tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))

@@ -11,6 +11,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from comap_jax.data.episode import Episode
 from comap_jax.data.prompts import Prompts
 from comap_jax.objectives.term import Decision
+from comap_jax.settable import Share
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,7 +21,7 @@ class Advantages:
     #: Learn better actions only from episodes that succeeded, although a label is proven in any.
     success_filter: bool = False
     #: Discounts rewards by their delay. Below 1, a quicker success is a better one.
-    discount: float = 0.95
+    discount: Share = 0.95
     #: The weight of GiGPO's advantage among a group's steps that follow the same observation.
     step_weight: float = 0.0
     #: With False, an advantage is not divided by its group's standard deviation (Dr. GRPO).

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator
+from typing import ClassVar
 
 import optax
 
@@ -13,7 +14,8 @@ from comap_jax.data.rows import Example
 from comap_jax.models.roles import POLICY
 from comap_jax.models.tokenizer import Tokens
 from comap_jax.objectives import formulas
-from comap_jax.objectives.term import ClippedGradient, Decision, Distillation, Scores, Term
+from comap_jax.objectives.term import ClippedGradient, Decision, Distillation, OwnTerm, Scores
+from comap_jax.settable import Scale
 
 #: The extra of a step that did nothing, and is not to be imitated.
 NO_OP = "no_op"
@@ -35,7 +37,7 @@ def _in_place_of_the_draft(decision: Decision, action: Text) -> Example:
 
 
 @dataclasses.dataclass(frozen=True)
-class ExpertAction(Term):
+class ExpertAction(OwnTerm):
     """CE(expert's thought and action | history), and the policy's lessons."""
 
     role = POLICY
@@ -48,12 +50,12 @@ class ExpertAction(Term):
 
 
 @dataclasses.dataclass(frozen=True)
-class RefinedAction(Term):
+class RefinedAction(OwnTerm):
     """CE(better action | history, draft, the future that the world-state gate chose)."""
 
     role = POLICY
     #: Leave out the decisions whose better action is the draft itself, unless the agent reflected on them.
-    revisions_only: bool = False
+    revisions_only: ClassVar[bool] = True
 
     def examples(self, decision: Decision) -> Iterator[Example]:
         step, keep = decision.step, decision.step.revise_label == 0
@@ -66,7 +68,7 @@ class RefinedAction(Term):
 
 
 @dataclasses.dataclass(frozen=True)
-class RefinedDraft(Term):
+class RefinedDraft(OwnTerm):
     """CE(better action | history), so that next time the draft is right. Among listed actions, foresight finds it."""
 
     role = POLICY
@@ -78,13 +80,14 @@ class RefinedDraft(Term):
         for rank, (action, share) in enumerate(favoured):
             # The first is learnt whole, so that the policy can write it unaided. The rest end at their last choice.
             ids = history.prompts.listed(action).ids
-            yield Example(history.drafting(), ids[: len(_choices(history, ids))] if rank else ids, weight=share)
+            ids = ids[: len(_choices(history, ids))] if rank else ids
+            yield Example(history.drafting(), ids, weight=share, tally=share / max(len(ids), 1))
         if step.target and decision.trusted and not history.listed:
             yield _in_place_of_the_draft(decision, step.target)
 
 
 @dataclasses.dataclass(frozen=True)
-class HeadTerm(Term):
+class HeadTerm(OwnTerm):
     """BCE between the refinement head's p and an example's value."""
 
     role = POLICY
@@ -120,6 +123,11 @@ class PolicyGradient(ClippedGradient):
     role = POLICY
     is_a_sum = True
     weight: float = 0.5
+    clip: Scale = 0.2
+    #: How far above 1 a ratio may go, if not by `clip` (DAPO).
+    clip_high: Scale | None = None
+    #: Every token of an example has the geometric mean of their ratios (GSPO).
+    sequence_ratio: bool = False
 
     def examples(self, decision: Decision) -> Iterator[Example]:
         history, step = decision.history, decision.step
@@ -148,10 +156,11 @@ def _choices(history: History, ids: Tokens) -> tuple[Tokens, ...]:
 
 
 @dataclasses.dataclass(frozen=True)
-class OwnAction(Term):
+class OwnAction(OwnTerm):
     """Self-training: CE(executed action | history), in the agent's successful episodes, real or imagined."""
 
     role = POLICY
+    weight: ClassVar[float] = 1.0  # type: ignore[misc]
 
     def examples(self, decision: Decision) -> Iterator[Example]:
         step = decision.step
@@ -160,7 +169,7 @@ class OwnAction(Term):
 
 
 @dataclasses.dataclass(frozen=True)
-class ImaginedAction(Term):
+class ImaginedAction(OwnTerm):
     """CE(action | history), along the wins that a search found inside the world model."""
 
     role = POLICY
@@ -177,7 +186,7 @@ class FeedbackDistillation(Distillation):
 
     role = POLICY
     weight: float = 0.1
-    divergence: str = "jensen_shannon"
+    divergence = "jensen_shannon"
     #: Leave out the drafts that needed no revision.
     revisions_only: bool = False
 
@@ -199,8 +208,8 @@ class ReferencePenalty(Distillation):
 
     role = POLICY
     weight: float = 0.0
-    decay: float = 1.0
-    divergence: str = "reverse_kl"
+    decay = 1.0
+    divergence = "reverse_kl"
 
     def examples(self, decision: Decision) -> Iterator[Example]:
         if decision.step.draft:

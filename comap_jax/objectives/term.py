@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import re
 from collections.abc import Callable, Iterable
-from typing import ClassVar
+from typing import ClassVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ from jaxtyping import Array, Float
 from comap_jax.data.episode import Step
 from comap_jax.data.prompts import History
 from comap_jax.data.rows import Example, Menus, Targets
-from comap_jax.errors import UserError, at_least
+from comap_jax.errors import UserError
 from comap_jax.objectives import formulas
 
 _REDUCTIONS = ("token_mean", "sequence_sum", "sequence_mean")
@@ -85,8 +85,8 @@ class Term(abc.ABC):
     is_a_sum: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
-        if self.reduction not in (allowed := _REDUCTIONS[:1] if self.is_a_sum else _REDUCTIONS):
-            raise UserError(f"{type(self).__name__}.reduction must be one of: {', '.join(allowed)}.")
+        if self.reduction not in _REDUCTIONS:
+            raise UserError(f"{type(self).__name__}.reduction must be one of: {', '.join(_REDUCTIONS)}.")
 
     @property
     def name(self) -> str:
@@ -122,19 +122,20 @@ def _snake_case(name: str) -> str:
 
 
 @dataclasses.dataclass(frozen=True)
-class ClippedGradient(Term):
-    """GRPO's objective. An example's value is its advantage."""
+class OwnTerm(Term):
+    """One of this package's, whose reduction is part of its definition."""
+
+    reduction: ClassVar[str] = "token_mean"  # type: ignore[misc]
+
+
+@dataclasses.dataclass(frozen=True)
+class ClippedGradient(OwnTerm):
+    """GRPO's objective. An example's value is its advantage. `PolicyGradient` explains the options."""
 
     needs_exact_probabilities = True
-    clip: float = 0.2
-    #: How far above 1 a ratio may go, if not by `clip` (DAPO).
-    clip_high: float | None = dataclasses.field(default=None, kw_only=True)
-    #: Every token of an example has the geometric mean of their ratios (GSPO).
-    sequence_ratio: bool = dataclasses.field(default=False, kw_only=True)
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        at_least(self, clip=0, clip_high=0)
+    clip = 0.2
+    clip_high = cast(float | None, None)
+    sequence_ratio = False
 
     def prepared(self, targets: Targets, log_probs: Callable[[], formulas.Losses]) -> Targets:
         """For GSPO, moves each sampled log-probability to where its token's ratio is the whole example's."""
@@ -162,19 +163,12 @@ class ClippedGradient(Term):
 
 
 @dataclasses.dataclass(frozen=True)
-class Distillation(Term):
+class Distillation(OwnTerm):
     """A divergence from a teacher: a moving average of the role's weights, which gets no gradient."""
 
     #: After each step, teacher = decay * teacher + (1 - decay) * weights.
-    decay: float = 0.99
-    divergence: str = "forward_kl"
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.divergence not in formulas.DIVERGENCES:
-            raise UserError(f"Unknown divergence {self.divergence!r}. Choose from: {', '.join(formulas.DIVERGENCES)}.")
-        if not 0 <= self.decay <= 1:
-            raise UserError(f"{type(self).__name__}.decay must lie between 0 and 1.")
+    decay = 0.99
+    divergence = "forward_kl"
 
     def loss(self, scores: Scores) -> formulas.Losses:
         return formulas.DIVERGENCES[self.divergence](scores.logits, scores.teacher_logits)

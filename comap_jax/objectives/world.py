@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 from collections.abc import Iterator
+from typing import ClassVar
 
 from comap_jax.data.episode import ABSENT, Step, Text
 from comap_jax.data.lessons import lessons_of
@@ -11,7 +12,8 @@ from comap_jax.data.rows import Example
 from comap_jax.models.roles import WORLD_MODEL
 from comap_jax.models.tokenizer import Tokens
 from comap_jax.objectives.advantages import standardise
-from comap_jax.objectives.term import ClippedGradient, Decision, Distillation, Term
+from comap_jax.objectives.term import ClippedGradient, Decision, Distillation, OwnTerm
+from comap_jax.settable import Share
 
 #: The extra of a step that holds the ids of a prediction for its action, sampled at temperature 1.
 SAMPLED_PREDICTION = "sampled_prediction"
@@ -39,16 +41,16 @@ def _tried(step: Step) -> list[list[Text]]:
 
 
 @dataclasses.dataclass(frozen=True)
-class NextState(Term):
+class NextState(OwnTerm):
     """CE(real next state | history, action), weighted by the step's priority."""
 
     role = WORLD_MODEL
     #: Learn the outcomes of drafts that were probed and not executed, too.
-    probes: bool = True
+    probes: ClassVar[bool] = True
     #: The extra weight of an outcome's first token, which often decides what kind of reply it is.
     first_token: float = 0.0
     #: The weight of that token in the reply to each of the warm-up's near misses. The rest of it is not learnt.
-    verdict: float = 4.0
+    verdict: ClassVar[float] = 4.0
 
     def examples(self, decision: Decision) -> Iterator[Example]:
         step = decision.step
@@ -69,7 +71,7 @@ class NextState(Term):
 
 
 @dataclasses.dataclass(frozen=True)
-class RewardAndEnd(Term):
+class RewardAndEnd(OwnTerm):
     """CE(the reward, and whether the episode is won, lost or still on | history, action, real next state)."""
 
     role = WORLD_MODEL
@@ -86,12 +88,12 @@ class RewardAndEnd(Term):
 
 
 @dataclasses.dataclass(frozen=True)
-class HintedNextState(Term):
+class HintedNextState(OwnTerm):
     """`NextState` from the teacher's prompt. A model trained from scratch cannot use a hint that it never met."""
 
     role = WORLD_MODEL
     weight: float = 0.0
-    share: float = 0.1
+    share: ClassVar[float] = 0.1
 
     def examples(self, decision: Decision) -> Iterator[Example]:
         step = decision.step
@@ -106,9 +108,10 @@ class SelfDistillation(Distillation):
 
     role = WORLD_MODEL
     weight: float = 0.5
+    decay: Share = 0.99
     privileged: bool = True
     #: Along a prediction sampled at temperature 1, and not the greedy one.
-    sampled: bool = False
+    sampled: ClassVar[bool] = False
 
     def examples(self, decision: Decision) -> Iterator[Example]:
         history, step = decision.history, decision.step
@@ -123,6 +126,7 @@ class PredictionGradient(ClippedGradient):
     """RWML: GRPO's clipped objective, over the group of guesses at one outcome."""
 
     role = WORLD_MODEL
+    weight: ClassVar[float] = 1.0  # type: ignore[misc]
 
     def examples(self, decision: Decision) -> Iterator[Example]:
         step = decision.step

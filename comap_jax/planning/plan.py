@@ -9,9 +9,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from comap_jax.backbones.backbone import architecture, backbone_of
+from comap_jax.backbones.settings import Model
 from comap_jax.data.rows import Batch
 from comap_jax.distributed import sharding
-from comap_jax.experiment.settings import Experiment, Model
+from comap_jax.experiment.settings import Experiment
 from comap_jax.models import hub
 from comap_jax.models.config import HUB_PRESETS, Architecture, preset
 from comap_jax.models.kernels import pallas
@@ -22,10 +24,9 @@ from comap_jax.objectives.objective import Objective
 from comap_jax.planning import roofline, work, workload
 from comap_jax.planning.hlo import Program
 from comap_jax.planning.topologies import Topology
-from comap_jax.run import speed
-from comap_jax.run.backbone import architecture, backbone_of
 from comap_jax.sampling.cache import Cache
-from comap_jax.training.step import Trainer
+from comap_jax.training.meter import batch_work
+from comap_jax.training.trainer import Trainer
 
 _MOST_PADDING = 0.2
 #: A jitted function, and its arguments as shapes.
@@ -120,7 +121,7 @@ class Estimator:
     def _costs(self, program: Program, batches: list[Batch], decisions: float, weight_bytes: int) -> dict[str, Any]:
         experiment, model, topology = self.experiment, self.backbone.model, self.topology
         tally = work.tally(program, model, batches)
-        works = [speed.batch_work(self.backbone.models, batch) for batch in batches]
+        works = [batch_work(self.backbone.models, batch) for batch in batches]
         useful, tokens, padding = (
             float(np.mean([each[name] for each in works])) for name in ("flops", "tokens", "padding")
         )
@@ -161,7 +162,7 @@ class Estimator:
                 'set Model.rematerialise = "layers"': model.rematerialise != "layers",
                 "set Packing.micro_batch_rows = 1": packing.micro_batch_rows > 1,
                 f"lower Packing.row_length towards {context}": packing.row_length > context,
-                "move Mesh.data's devices to Mesh.fsdp": experiment.mesh.data != 1,
+                "set Mesh.fsdp = -1": experiment.mesh.fsdp != -1,
                 "set Model.lora = @Lora()": model.pretrained and not model.lora,
                 "choose a larger slice": True,
             }

@@ -33,7 +33,7 @@ class Workload:
 
 def stand_in_prompts(experiment: Experiment, workload: Workload) -> Prompts:
     """The experiment's prompts, at a token for each word, and with instructions as long as an opening."""
-    tokenizer = train_tokenizer([*experiment.prompting.phrases().values(), "system\nuser\nassistant\n think"])
+    tokenizer = train_tokenizer([*experiment.prompting.phrases("").values(), "system\nuser\nassistant\n think"])
     tokenizer.wrapped.chat_template = _CHAT_TEMPLATE
     return Prompts(experiment.prompting, type(tokenizer)(tokenizer.wrapped), " think" * workload.opening)
 

@@ -10,12 +10,12 @@ from typing import Any
 from comap_jax.agents.agent import Agent, Turn
 from comap_jax.agents.policy import Decoding, Policy
 from comap_jax.agents.react import React
-from comap_jax.data.episode import ABSENT, Episode, Step, Text
+from comap_jax.data.episode import Episode, Step, Text
 from comap_jax.data.prompts import History, Prompts, command
 from comap_jax.envs.endings import Ending
 from comap_jax.envs.protocol import Language, Observation
 from comap_jax.models.roles import POLICY, TEACHER, WORLD_MODEL
-from comap_jax.objectives.world import NEAR_MISSES, SAMPLED_PREDICTION
+from comap_jax.objectives.world import SAMPLED_PREDICTION
 from comap_jax.rollout import moves
 from comap_jax.rollout.labeler import Labeler, Supervision
 from comap_jax.rollout.scheduler import Slot
@@ -196,19 +196,3 @@ class Actor:
 async def _probe(slot: Slot, actions: Sequence[str]) -> Observation:
     slot.spent["steps"] += len(actions)
     return await slot.call(moves.probe_path, actions)
-
-
-def transcribe(demonstration: moves.Demonstration, prompts: Prompts, language: Language) -> Episode:
-    """A demonstration as an episode."""
-    transcript = Transcript(prompts, language, demonstration.task, demonstration.opening, demonstration.prepared)
-    thoughts, near_misses = iter(demonstration.thoughts), iter(demonstration.near_misses)
-    for expert, action, text, ending in demonstration.turns:
-        played = prompts.action(action)
-        label = ABSENT if expert is None else played if expert == action else prompts.action(expert)
-        step = Step(played, expert=label, expert_thought=next(thoughts, ""))
-        if probed := next(near_misses, ()):
-            verdicts = [(prompts.action(miss).ids, transcript.as_foreseen(reply).ids[0]) for miss, reply in probed]
-            step = step.with_extra(NEAR_MISSES, verdicts)
-        transcript.record(step, text, ending)
-    costs = {"expert_queries": demonstration.expert_queries, "real_steps": demonstration.real_steps}
-    return transcript.episode(demonstration.success, **costs)

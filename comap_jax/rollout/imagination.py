@@ -4,48 +4,44 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import ClassVar
 
 from comap_jax.agents.planner import Planner
 from comap_jax.data.episode import Episode, Step
 from comap_jax.envs.endings import Ending
-from comap_jax.errors import UserError, at_least, at_most
 from comap_jax.rollout import moves
 from comap_jax.rollout.episodes import Actor
-from comap_jax.rollout.scheduler import Job, Slot
+from comap_jax.rollout.groups import Group, RunJobs
+from comap_jax.rollout.scheduler import Slot
 from comap_jax.rollout.transcript import Transcript
+from comap_jax.settable import Count
 
 
 @dataclasses.dataclass(frozen=True)
 class Imagination:
     """It runs in the rounds whose terms include `ImaginedAction`."""
 
-    #: How many tasks a round searches. Each costs a reset, and no step.
-    openings: int = 1024
+    #: How many tasks a step searches. Each costs a reset, and no step.
+    openings: Count = 1024
     planner: Planner = dataclasses.field(default_factory=Planner)
     #: This share of them goes first, and its wins are played again for real. Those steps correct the world model.
-    checked: float = 0.1
+    checked: ClassVar[float] = 0.1
     #: If a smaller share of a shard's checked wins holds up, the world model is not trusted with the rest.
-    least_held_up: float = 0.7
-    #: Imagined wins of all the rounds so far that are mixed into each epoch, but at most twice as many as there are.
-    replay: int = 0
+    least_held_up: ClassVar[float] = 0.7
 
-    def __post_init__(self) -> None:
-        at_least(self, openings=1, replay=0)
-        at_most(self, openings=10_000_000, replay=10_000_000)
-        if not (0 <= self.checked <= 1 and 0 <= self.least_held_up <= 1):
-            raise UserError("Imagination.checked and least_held_up must lie between 0 and 1.")
+    @property
+    def replay(self) -> int:
+        """How many imagined wins of all the steps so far are mixed into each epoch, if half as many exist."""
+        return 5 * self.openings
 
-    def episodes(
-        self, actor: Actor, tasks: Sequence[tuple[int, str]], seed: str, run: Callable[[list[Job[Any]]], list[Any]]
-    ) -> list[Episode]:
+    def episodes(self, actor: Actor, tasks: Sequence[Group], seed: str, run: RunJobs) -> list[Episode]:
         """Practice on these numbered tasks. Its groups are negative, which tells it from the agent's own episodes."""
 
-        def practised(part: Sequence[tuple[int, str]], check: bool) -> list[Episode]:
+        def practised(part: Sequence[Group], check: bool) -> list[Episode]:
             job = functools.partial(self.practise, actor=actor, check=check)
             jobs = [functools.partial(job, task=task, seed=f"{seed}/{number}", group=~number) for number, task in part]
-            return list(itertools.chain.from_iterable(run(list(jobs))))
+            return list(itertools.chain.from_iterable(run(jobs)))
 
         first = math.ceil(self.checked * len(tasks))
         checked = practised(tasks[:first], check=True)

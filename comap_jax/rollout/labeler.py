@@ -3,54 +3,49 @@
 import dataclasses
 import random
 from collections.abc import Awaitable, Callable
+from typing import ClassVar
 
 from comap_jax.data.episode import UNKNOWN, Step, Text
 from comap_jax.data.prompts import History, command
 from comap_jax.envs.endings import Ending
 from comap_jax.envs.protocol import Observation
-from comap_jax.errors import UserError, at_least
 from comap_jax.objectives.world import TRIED
 from comap_jax.rollout import labels, moves
 from comap_jax.rollout.foresight import Option, Outlooks
 from comap_jax.rollout.labels import End
 from comap_jax.rollout.scheduler import Slot
 from comap_jax.rollout.transcript import Transcript
+from comap_jax.settable import Amount, Share
 from comap_jax.world_models.agreement import delta_f1
-
-_CHOICES = {"gate_against": ("outcome", "teacher"), "continuation": ("expert", "policy")}
 
 
 @dataclasses.dataclass(frozen=True)
 class Labeling:
     #: The world-state gate replaces a prediction whose Delta-F1 is below this.
-    tau_wm: float = 0.6
-    #: Let the agent itself reflect on gated states. Episodes in which it did give no policy gradient.
-    act_on_gated_states: bool = False
-    #: The share of decisions that reflect whatever p is, so that the head cannot settle on never revising.
-    exploration: float = 0.05
+    tau_wm: Share = 0.6
     #: Ask the expert after the warm-up too.
     dagger: bool = False
-    #: When the expert is asked and knows better, how often its action is the one played.
-    expert_takeover: float = 0.5
-    #: What the world-state gate compares a prediction with: the real "outcome", or the "teacher"'s prediction.
-    gate_against: str = "outcome"
-    #: Who plays out the two branches of an expert's label: the "expert", or the "policy". With the policy, as in the
-    #: paper, the expert's action is always the one played, and a draft is kept unless its branch ends worse.
-    continuation: str = "expert"
     #: How many times in an episode the policy plays out a draft and a different refined action, to label them.
-    branches: int = 1
-    #: How many of a state's listed actions foresight compares, for `RefinedDraft`.
-    candidates: int = 8
-    #: How many of those are tried for real and taken back, if the game has snapshots. The rest are predicted.
-    probes: int = 8
+    branches: Amount = 1
+    #: How many of the `candidates` are tried for real and taken back, given snapshots. The rest are predicted.
+    probes: Amount = 8
 
-    def __post_init__(self) -> None:
-        at_least(self, branches=0, candidates=1, probes=0)
-        if not all(0 <= share <= 1 for share in (self.tau_wm, self.exploration, self.expert_takeover)):
-            raise UserError("Labeling.tau_wm, exploration and expert_takeover must lie between 0 and 1.")
-        for name, allowed in _CHOICES.items():
-            if getattr(self, name) not in allowed:
-                raise UserError(f"Labeling.{name} must be one of {', '.join(allowed)}, not {getattr(self, name)!r}.")
+    #: How many of a state's listed actions foresight compares, for `RefinedDraft`.
+    candidates: ClassVar[int] = 8
+    #: The share of decisions that reflect whatever p is, so that the head cannot settle on never revising.
+    exploration: ClassVar[float] = 0.05
+    #: The agent itself reflects on gated states. Episodes in which it did give no policy gradient.
+    act_on_gated_states: ClassVar[bool] = False
+    #: What the world-state gate compares a prediction with: the real "outcome", or the "teacher"'s prediction.
+    gate_against: ClassVar[str] = "outcome"
+    #: Who plays out the two branches of an expert's label: the "expert", or the "policy". With the policy, the
+    #: expert's action is always the one played, and a draft is kept unless its branch ends worse.
+    continuation: ClassVar[str] = "expert"
+
+    @property
+    def expert_takeover(self) -> float:
+        """How often the expert's better action is the one played. DAgger wants the states that the agent reaches."""
+        return 0.0 if self.dagger else 0.5
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,7 +5,7 @@ import random
 from collections.abc import Sequence
 
 from comap_jax.envs.endings import Ending
-from comap_jax.envs.protocol import Environment, Observation
+from comap_jax.envs.protocol import Environment, Language, Observation
 from comap_jax.errors import UserError
 from comap_jax.rollout.near_misses import NearMisses
 
@@ -96,6 +96,9 @@ class Demonstration:
     #: Of an imported one: what its player was told beforehand, and the task and the split that it names.
     briefing: str = ""
     origin: tuple[str, str] = ("", "")
+
+    def opening_as_read(self, language: Language) -> str:
+        return self.opening if self.prepared else language.opening(self.opening)
 
 
 def demonstrate(

@@ -6,31 +6,27 @@ import hashlib
 import math
 import random
 import re
-from collections.abc import Callable, Collection, Coroutine, Iterable, Iterator
+from collections.abc import Callable, Collection, Coroutine, Iterable
 from typing import Any
 
 from comap_jax.data import conversations
-from comap_jax.data.actions import split_reply
-from comap_jax.data.episode import Episode, Step
-from comap_jax.data.prompts import Prompting, Prompts
-from comap_jax.data.thinking import labelled
+from comap_jax.data.episode import Episode
+from comap_jax.data.prompts import Prompts
 from comap_jax.envs.endings import Ending
-from comap_jax.envs.protocol import Language
 from comap_jax.errors import UserError
 from comap_jax.experiment.plan import IMITATION
-from comap_jax.experiment.tasks import draw_tasks, episode_seed
 from comap_jax.files import locate
 from comap_jax.models.roles import POLICY, WORLD_MODEL
 from comap_jax.models.tokenizer import Tokenizer
 from comap_jax.models.vocabulary import train_tokenizer
 from comap_jax.rollout import moves
-from comap_jax.rollout.episodes import transcribe
+from comap_jax.rollout.auxiliary import OTHERS, AuxiliaryLabeler, shown_in
+from comap_jax.rollout.demonstrations import check_fits, place_of, read_demonstrations, rehearsing, texts_of, transcribe
 from comap_jax.rollout.scheduler import Slot
-from comap_jax.run.auxiliary import OTHERS, AuxiliaryLabeler, shown_in
+from comap_jax.rollout.tasks import draw_tasks, episode_seed
 from comap_jax.run.context import RolloutContext
-from comap_jax.world_models.beliefs import Beliefs, as_target
 
-_TOKENIZER_EPISODES = 1024
+_TOKENIZER_EPISODES, _MOST_TOKENS = 1024, 4096
 #: How the names of splits that are never trained on begin, in a run and in data sets.
 HELD_OUT = re.compile("dev|test|valid|eval|drafted|transitions", re.IGNORECASE)
 
@@ -54,24 +50,21 @@ class Demonstrations:
     def imported(self) -> list[moves.Demonstration]:
         if not self._file:
             return []
-        language, scored = self._context.env.language, self._context.scored_tasks()
-        told = self._experiment.prompting.policy_system.replace("{instructions}", language.instructions)
+        language, scored = self._context.env.language, self._context.splits.scored()
+        told = self._experiment.prompting.phrases(language.instructions)["policy_system"]
         trained, shown = (self._experiment.env.train_split, self._experiment.warmup_split), []
         for it in read_demonstrations(self._file, language):
             task, split = it.origin
             if task in scored or (split not in trained and HELD_OUT.match(split)):
                 raise UserError(
-                    f"{self._place(it)}: this is a test or development episode, of {scored.get(task, split)!r}. "
-                    "Leave it out of the demonstrations."
+                    f"{place_of(it.task, self._file)}: this is a test or development episode, of "
+                    f"{scored.get(task, split)!r}. Leave it out of the demonstrations."
                 )
             if it.briefing and it.briefing not in told:
-                opening = it.opening if it.prepared else language.opening(it.opening)
-                it = dataclasses.replace(it, opening=conversations.briefed(it.briefing, opening), prepared=True)
+                opening = conversations.briefed(it.briefing, it.opening_as_read(language))
+                it = dataclasses.replace(it, opening=opening, prepared=True)
             shown.append(it)
         return shown
-
-    def _place(self, shown: moves.Demonstration) -> str:
-        return f"{self._file}, line {shown.task.rpartition(':')[2]}" if self._file else f"The task {shown.task}"
 
     def digest(self) -> str | None:
         """Of the file. A run that has stored its episodes goes on without it."""
@@ -92,19 +85,9 @@ class Demonstrations:
 
     def _check_budgets(self, prompts: Prompts, shown: Iterable[moves.Demonstration]) -> None:
         """A packaged benchmark's own text is left to the budgets that its config chose."""
-        own_game, settings = ":" in self._experiment.env.name, prompts.settings
-        foreign = [it for it in shown if own_game or (self._file and (it.briefing or not it.prepared))]
-        budgets = {"draft_tokens": (0, "an action", prompts.action_limit)}
-        if WORLD_MODEL in self._learners and settings.target == "observation":
-            budgets["prediction_tokens"] = 2, "a reply", settings.prediction_tokens
-        for name, (field, what, limit) in budgets.items():
-            texts = {str(turn[field]).strip(): it for it in foreign for turn in it.turns if turn[field]}
-            size, text = max(((len(prompts.tokenizer.encode(text)) + 1, text) for text in texts), default=(0, ""))
-            if size > limit:
-                raise UserError(
-                    f"{self._place(texts[text])} has {what} of {size} tokens, {text[:40]!r}, which would be cut. "
-                    f"Raise Prompting.{name} from {getattr(settings, name)} to that or more."
-                )
+        own_game = ":" in self._experiment.env.name
+        foreign = (it for it in shown if own_game or (self._file and (it.briefing or not it.prepared)))
+        check_fits(foreign, prompts, WORLD_MODEL in self._learners, self._file)
 
     def tasks(self, count: int, seed: str | None = None) -> list[str]:
         """What to demonstrate. With no seed, the first few. An imported one is named by its index, and comes once.
@@ -113,7 +96,7 @@ class Demonstrations:
             indices = list(map(str, range(len(self.imported))))
             return random.Random(seed or "").sample(indices, min(count or len(indices), len(indices)))
         if seed is None:
-            return self._context.tasks(self._experiment.warmup_split)[:count]
+            return self._context.splits.tasks(self._experiment.warmup_split)[:count]
         return draw_tasks(self._context.training_tasks(warming_up=True), count, seed)
 
     async def text(self, slot: Slot, task: str, seed: str, slips: bool = True) -> moves.Demonstration:
@@ -142,20 +125,15 @@ class Demonstrations:
     def tokenizer(self) -> Tokenizer:
         """One for a from-scratch model."""
         played, prompting, language = self._first, self._experiment.prompting, self._context.env.language
-        texts = [text.replace("{instructions}", language.instructions) for text in prompting.phrases().values()]
-        texts += (text for demonstration in played for text in _texts(demonstration, language, prompting))
+        texts = list(prompting.phrases(language.instructions).values())
+        texts += (text for demonstration in played for text in texts_of(demonstration, language, prompting))
         taught = [self.auxiliary.lessons(shown_in(one, language), seed) for (_, seed), one in self._kept.items()]
+        lessons = (lesson for own in taught for _, lesson in own)
+        asked = (text for it in lessons for text in (it.text, it.answer, *dict(it.turns).values()))
         # A line at a time, or each question would count as a text that is seen once.
-        asked = (
-            text
-            for own in taught
-            for _, lesson in own
-            for text in (lesson.text, lesson.answer, *dict(lesson.turns).values())
-        )
         texts += (line for text in asked for line in text.splitlines())
         texts += map(str, (Ending(done=True), Ending(done=True, success=True)))
-        model = self._experiment.model
-        return train_tokenizer(texts, model.vocabulary, prompting.grids, model.whole_names)
+        return train_tokenizer(texts, _MOST_TOKENS, prompting.grids, self._experiment.model.whole_names)
 
     def job(self, prompts: Prompts) -> Callable[..., Coroutine[Any, Any, Episode]]:
         auxiliary = self.auxiliary  # It plays its demonstrations now, since a job cannot wait for others.
@@ -168,63 +146,21 @@ class Demonstrations:
             if _earned(shown := await self.text(slot, task, seed)) >= bar:
                 shown = dataclasses.replace(shown, turns=[(turn[1], *turn[1:]) for turn in shown.turns])
             self._check_budgets(prompts, [] if self._file else [shown])
-            episode = transcribe(shown, prompts, self._context.env.language)
-            rng, share = random.Random(f"{seed}/rehearsal"), self._experiment.warmup.rehearsal
-            steps = [_rehearsed(step) if rng.random() < share else step for step in episode.steps]
-            return await auxiliary.teach(slot, dataclasses.replace(episode, steps=tuple(steps), group=group), seed)
+            episode = dataclasses.replace(transcribe(shown, prompts, self._context.env.language), group=group)
+            return await auxiliary.teach(slot, rehearsing(episode, self._experiment.warmup.rehearsal, seed), seed)
 
         return demonstrate
 
     @functools.cached_property
     def auxiliary(self) -> AuxiliaryLabeler:
-        others = self.tasks(OTHERS) if self._experiment.teachers else []
-        return AuxiliaryLabeler(self._context, self.text, others, by_scene=not self._file)
+        experiment, context = self._experiment, self._context
+        labeler = AuxiliaryLabeler(context.env, experiment.teachers, experiment.warmup.lessons, self.text)
+        if experiment.teachers:
+            by_scene = experiment.remembers and not self._file
+            near = context.splits.tasks(experiment.warmup_split) if by_scene else []
+            labeler.remember(context.scheduler(), self.tasks(OTHERS), near)
+        return labeler
 
 
 def _earned(shown: moves.Demonstration) -> float:
     return sum(ending.reward for *_, ending in shown.turns if ending)
-
-
-def _texts(demonstration: moves.Demonstration, language: Language, prompting: Prompting) -> Iterator[str]:
-    """All that a model reads or writes of it."""
-    yield (opening := demonstration.opening if demonstration.prepared else language.opening(demonstration.opening))
-    yield from (text.strip() for _, action, reply, _ in demonstration.turns for text in (action, reply or ""))
-    yield from (str(ending) for *_, ending in demonstration.turns if ending)
-    for (expert, *_), thought in zip(demonstration.turns, demonstration.thoughts, strict=False):
-        yield from labelled(thought, expert) if prompting.thought_tokens and thought and expert else ()
-    yield from (text for probed in demonstration.near_misses for pair in probed for text in pair)
-    beliefs, target = Beliefs.of(language, opening), prompting.target
-    for _, _, reply, _ in demonstration.turns if target != "observation" else ():
-        known, beliefs = beliefs.known, beliefs.after(reply or "")
-        yield as_target(target, known, beliefs.known)
-
-
-def read_demonstrations(file: str, language: Language) -> list[moves.Demonstration]:
-    return [_imported(conversation, file, language) for conversation in conversations.read(file)]
-
-
-def _imported(conversation: conversations.Conversation, file: str, language: Language) -> moves.Demonstration:
-    turns, thoughts, endings = list[moves.Turn](), [], iter(conversation.endings)
-    language = language.for_opening(conversation.opening)
-    for number, ((written, reply), learnt) in enumerate(zip(conversation.turns, conversation.learnt, strict=True), 1):
-        thought, action, rest = ("", written, "") if conversation.verbatim else split_reply(written)
-        taught, fault = learnt and conversation.success, language.outdated(action)
-        if taught and not conversation.verbatim and (not action or action.lower().startswith("thought:")):
-            fault = f'the assistant\'s turn {number} holds no action. Write it after "Action:"'
-        elif taught and rest:
-            fault = f"the action in the assistant's turn {number} goes on for more than a line, with {rest[:40]!r}"
-        if fault:
-            raise UserError(f"{file}, line {conversation.place.rpartition(':')[2]}: {fault}.")
-        turns.append((action if taught else None, action, reply, next(endings, None)))
-        thoughts.append(f"{conversation.reasoning[number - 1]} {thought}".strip())
-    known = moves.Demonstration(conversation.place, conversation.opening, turns, conversation.success)
-    known = dataclasses.replace(known, briefing=conversation.briefing, origin=(conversation.task, conversation.split))
-    return dataclasses.replace(known, thoughts=tuple(thoughts), prepared=conversation.verbatim)
-
-
-def _rehearsed(step: Step) -> Step:
-    """As if the action had been drafted, and its real outcome foreseen. A slip is to be revised."""
-    if not (step.expert and step.observation):
-        return step
-    foreseen = dataclasses.replace(step, draft=step.action, draft_outcome=step.outcome, state_gated=True)
-    return dataclasses.replace(foreseen, target=step.expert, revise_label=float(step.action != step.expert))

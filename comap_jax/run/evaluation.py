@@ -9,7 +9,7 @@ from typing import Any
 from comap_jax import compilation
 from comap_jax.agents.react import React
 from comap_jax.data.episode import Episode
-from comap_jax.evaluation.collected import warnings_of
+from comap_jax.evaluation.collected import sampling_speed, warnings_of
 from comap_jax.evaluation.evaluator import Evaluator
 from comap_jax.evaluation.metrics import agent_metrics
 from comap_jax.evaluation.results import write_report
@@ -18,9 +18,8 @@ from comap_jax.experiment.plan import EVALUATED, round_name
 from comap_jax.models.roles import POLICY, WORLD_MODEL
 from comap_jax.objectives.policy import PolicyGradient
 from comap_jax.rollout.scheduler import Scheduler
-from comap_jax.run.context import DEV
+from comap_jax.rollout.tasks import DEV
 from comap_jax.run.resources import OpenRun
-from comap_jax.run.speed import sampling_speed
 from comap_jax.storage.metrics_log import PLACE
 from comap_jax.training.step import TrainState
 
@@ -36,9 +35,9 @@ def evaluate(run: OpenRun, number: int, state: TrainState) -> None:
         return run.context.scheduler(backbone, weights)
 
     def tasks_of(split: str) -> list[str]:
-        return run.context.tasks(split)[: settings.test_tasks][:most]
+        return run.context.splits.tasks(split)[: settings.test_tasks][:most]
 
-    dev_tasks, test_tasks = run.context.tasks(DEV)[:most], tasks_of(split)
+    dev_tasks, test_tasks = run.context.splits.tasks(DEV)[:most], tasks_of(split)
     actor = run.actor(number)
     if experiment.gates and not (steps or workdir.manifest()["parent"]):  # Its refinement head has learnt nothing.
         actor = dataclasses.replace(actor, agent=React(), predict_actions=False)

@@ -13,6 +13,8 @@ from comap_jax.run.sources import collect
 from comap_jax.run.update import Learner
 from comap_jax.storage.tracking import tracked
 
+REPORT_SECONDS = 120.0
+
 
 def finish(run: OpenRun) -> None:
     if len(run.workdir.rounds()) > run.experiment.rounds.count:
@@ -24,7 +26,7 @@ def finish(run: OpenRun) -> None:
         running.callback(run.log.flush)
         running.callback(run.workdir.checkpoints.wait)
 
-        learner, reporting = Learner(run), monitor.Cadence(run.experiment.run.report_seconds, at_once=True)
+        learner, reporting = Learner(run), monitor.Cadence(REPORT_SECONDS, at_once=True)
         if (number := len(run.workdir.rounds())) in run.workdir.checkpoints.rounds():
             evaluate(run, number, learner.state)
 

@@ -1,12 +1,12 @@
 """Says after each step whether the run is learning, and stops one that has long had nothing to learn from."""
 
 import math
-import statistics
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from comap_jax.errors import UserError
+from comap_jax.evaluation.collected import step_metrics
 from comap_jax.experiment.plan import RunStep
 from comap_jax.objectives.policy import PolicyGradient
 from comap_jax.run.resources import OpenRun
@@ -30,18 +30,8 @@ class Cadence:
 def record(run: OpenRun, step: RunStep, seconds: float) -> None:
     shards, updates = (run.log.of_step(event, step.number) for event in ("collect", "train"))
     idle = step.objective.has(PolicyGradient) and not any(it.get(name) for it in shards for name in _LESSONS)
-    groups = sum(shard.get("groups", 0) for shard in shards)
-    figures = {
-        "reward": _mean(shards, "score", "episodes"),
-        "success_rate": _mean(shards, "success_rate", "episodes"),
-        "advantage_share": sum(it.get("groups_with_advantage", 0) for it in shards) / groups if groups else None,
-        "invalid_rate": _mean(shards, "invalid_rate", "decisions"),
-        "entropy": None if step.imitates else _mean(shards, "draft_entropy", "decisions"),
-        "kl": _mean(updates, "kl/policy_gradient", "targets/policy_gradient"),
-        "world_model_loss": _mean(updates, "loss/next_state", "targets/next_state"),
-        "idle_steps": _before(run, step).get("idle_steps", 0) + 1 if idle else 0,
-        "step_seconds": seconds,
-    }
+    figures = step_metrics(shards, updates) | ({"entropy": None} if step.imitates else {})
+    figures |= {"idle_steps": _before(run, step).get("idle_steps", 0) + 1 if idle else 0, "step_seconds": seconds}
     run.log.record("step", step.split, step.number, 0, figures)
     run.console.step(step.number, len(run.plan), figures)
 
@@ -66,8 +56,3 @@ def has_learnt_all(run: OpenRun, step: RunStep) -> bool:
 
 def _before(run: OpenRun, step: RunStep) -> Mapping[str, Any]:
     return next(iter(run.log.of_step("step", step.number - 1)), {})
-
-
-def _mean(records: Sequence[Mapping[str, Any]], name: str, weight: str) -> float | None:
-    pairs = [(it[name], it[weight]) for it in records if it.get(name) is not None and it.get(weight)]
-    return statistics.fmean(*zip(*pairs, strict=True)) if pairs else None

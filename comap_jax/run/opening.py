@@ -4,6 +4,8 @@ import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 
 from comap_jax import compilation
+from comap_jax.backbones.backbone import backbone_of
+from comap_jax.backbones.revisions import check_model, hub_digest, local_digest, weights_revision
 from comap_jax.console import Console
 from comap_jax.data.prompts import Prompts
 from comap_jax.distributed.hosts import Hosts
@@ -11,7 +13,6 @@ from comap_jax.errors import UserError
 from comap_jax.experiment.plan import IMITATION, plan
 from comap_jax.experiment.settings import Experiment
 from comap_jax.run import warmups
-from comap_jax.run.backbone import backbone_of, check_model, hub_digest, local_digest, weights_revision
 from comap_jax.run.context import RolloutContext
 from comap_jax.run.demonstrations import Demonstrations
 from comap_jax.run.resources import OpenRun
@@ -44,12 +45,12 @@ def open_run(
         workdir.check(experiment)
         workdir.checkpoints.check_path()
         if steps:
-            context.check_unseen(context.scored_tasks())
+            context.splits.check_unseen(context.splits.scored())
         if will_imitate := IMITATION not in workdir.trajectories.splits():
             _ = demonstrations.imported
         compilation.count()
         pretrained, saved = check_model(experiment.model), saved_tokenizer(workdir.tokenizer)
-        revisions = {"data": context.data_revision(), "weights": weights_revision(experiment.model)}
+        revisions = {"data": context.splits.revision(), "weights": weights_revision(experiment.model)}
         if digest := local_digest(experiment.model):
             revisions["local_weights"] = digest
         if digest := demonstrations.digest():

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+from comap_jax.backbones.backbone import Backbone
 from comap_jax.console import Console
 from comap_jax.data.prompts import Prompts
 from comap_jax.distributed.hosts import Hosts
@@ -11,12 +12,12 @@ from comap_jax.models.qwen3 import Variables
 from comap_jax.models.roles import WORLD_MODEL
 from comap_jax.objectives.objective import Objective
 from comap_jax.rollout.episodes import Actor
-from comap_jax.run.backbone import Backbone
 from comap_jax.run.context import RolloutContext
 from comap_jax.run.demonstrations import Demonstrations
 from comap_jax.storage.metrics_log import MetricsLog
 from comap_jax.storage.workdir import Workdir
-from comap_jax.training.step import Trainer, TrainState
+from comap_jax.training.step import TrainState
+from comap_jax.training.trainer import Trainer
 
 
 @dataclasses.dataclass(frozen=True)

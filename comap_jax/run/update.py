@@ -3,27 +3,25 @@
 import contextlib
 import dataclasses
 import itertools
-import time
 import zlib
 from collections.abc import Iterator
 from typing import Any
 
 import jax
-import numpy as np
 
 from comap_jax.data.packing import pack
 from comap_jax.data.rows import Batch
 from comap_jax.distributed import sharding
 from comap_jax.errors import UserError
 from comap_jax.experiment.plan import RunStep, round_name
-from comap_jax.models.qwen3 import Qwen3, Variables
+from comap_jax.models.qwen3 import Variables
 from comap_jax.objectives.objective import Objective
 from comap_jax.objectives.term import Term
-from comap_jax.run import speed
 from comap_jax.run.dataset import Dataset
 from comap_jax.run.monitor import Cadence
 from comap_jax.run.resources import OpenRun
 from comap_jax.storage.checkpoints import within
+from comap_jax.training.meter import Meter, batch_work
 from comap_jax.training.step import TrainState
 
 _MOST_SKIPPED_UPDATES = 10
@@ -35,7 +33,7 @@ class Learner:
 
     def __init__(self, run: OpenRun) -> None:
         self._run, self._saving = run, Cadence(run.experiment.run.checkpoint_seconds)
-        self._meter = _Meter(run.backbone.model)
+        self._meter = Meter(run.backbone.model)
         name, self.steps, self._updates = run.latest_checkpoint()
         self._saved = self.steps, self._updates
         #: The objective that the state has the weights, teachers and moments for.
@@ -135,7 +133,7 @@ class Learner:
                     tracing.callback(meter.wait)
                 seed = zlib.crc32(f"{run.seed(step)}/{update}".encode())
                 self.state, metrics = trainer.step(self.state, run.backbone.frozen, batch, rate, seed)
-                self._updates, work = update, speed.batch_work(trainer.model, batch)
+                self._updates, work = update, batch_work(trainer.model, batch)
                 meter.add(metrics | work | {"learning_rate": rate, "decisions": new_decisions})
                 if update - resumed == _PROFILED_UPDATES[-1]:
                     tracing.close()
@@ -156,39 +154,3 @@ class Learner:
     def _batches(self, dataset: Dataset) -> Iterator[Batch]:
         layout, run = dataset.step.objective.layout, self._run
         return pack(dataset, layout, run.experiment.rows, sharding.row_shards(run.backbone.mesh))
-
-
-class _Meter:
-    """Holds updates' metrics on the device until they are read, so that packing runs ahead of training."""
-
-    def __init__(self, model: Qwen3) -> None:
-        self.updates: list[dict[str, Any]] = []
-        self.skipped_in_a_row = 0
-        self._model, self._since = model, time.monotonic()
-
-    def restart(self) -> None:
-        self._since = time.monotonic()
-
-    def add(self, metrics: dict[str, Any]) -> None:
-        self.updates.append(metrics)
-
-    def wait(self) -> None:
-        jax.block_until_ready(self.updates)
-
-    def read(self) -> dict[str, float]:
-        """Means since the last reading. A term's is over its targets, so updates without any do not count."""
-        updates, self.updates = jax.device_get(self.updates), []
-        seconds = time.monotonic() - self._since
-        columns = {name: np.array([own[name] for own in updates], np.float64) for name in updates[0]}
-        for skipped in columns["skipped"]:
-            self.skipped_in_a_row = self.skipped_in_a_row + 1 if skipped else 0
-        work = (columns["tokens"].sum(), columns["decisions"].sum(), columns.pop("flops").sum())
-        metrics = speed.rates(self._model, seconds, *work, jax.process_count()) | {"training_seconds": seconds}
-        for name, values in columns.items():
-            kind, _, term = name.partition("/")
-            even = np.ones(len(updates))
-            weights = even if kind == "targets" else columns.get(f"targets/{term}", even)
-            if weights.any():
-                metrics[name] = np.average(values, weights=weights)
-        self.restart()
-        return {name: float(value) for name, value in metrics.items()}

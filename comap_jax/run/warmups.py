@@ -6,13 +6,13 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from comap_jax.backbones.backbone import Backbone
 from comap_jax.distributed.hosts import Hosts
 from comap_jax.errors import UserError
 from comap_jax.evaluation.transitions import TRANSITIONS
 from comap_jax.experiment.plan import EVALUATED, IMITATION, round_name
 from comap_jax.experiment.settings import Experiment
 from comap_jax.models.roles import Weights
-from comap_jax.run.backbone import Backbone
 from comap_jax.run.resources import OpenRun
 from comap_jax.storage.metrics_log import MetricsLog
 from comap_jax.storage.workdir import Workdir
@@ -20,7 +20,7 @@ from comap_jax.training.step import TrainState
 
 _READ_BY_ROUNDS = (
     r"Rounds|Advantages|Imagination|Optimizer\.restarts"
-    r"|Labeling\.(dagger|exploration|act_on_gated|branches|gate_against|candidates|probes)"
+    r"|Labeling\.(branches|probes)"
 )
 _READ_BY_EVALUATION = r"Agent|World_model|Evaluation\.(test_tasks|temperature|top_p|\w+_episodes)|Prompting\.note_"
 _READ_BY_TRANSITIONS = re.compile(r"Env|Prompting|Evaluation\.(test_tasks|fixed_episodes)")
@@ -53,10 +53,9 @@ def settings_of_imitation(experiment: Experiment) -> dict[str, str]:
 
 def _offer(experiment: Experiment, revisions: Mapping[str, Any], other: Workdir) -> tuple[tuple[str, ...], bool]:
     manifest, ours = other.manifest(), experiment.identity()
-    # A setting that is newer than the other run had its default there.
-    theirs = {name: value for name, value in Experiment().identity().items() if name in ours} | other.identity()
+    theirs = other.identity()
     differences = {name for name in ours.keys() | theirs.keys() if ours.get(name) != theirs.get(name)}
-    if experiment.warmup.share_weights:
+    if experiment.warms_up_as_one:
         differences.discard("Model.share_weights")
     splits: list[str] = []
 

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from comap_jax.errors import UserError
 from comap_jax.models import hub, qwen3
@@ -24,7 +24,7 @@ _SHORTEST = 1024
 class LocalModel:
     #: A hub name or a folder.
     name: str = "Qwen/Qwen3-0.6B"
-    temperature: float = 0.0
+    temperature: ClassVar[float] = 0.0
     max_tokens: int = 256
     #: If this is set, a longer conversation loses its middle, with a warning. Otherwise each is read whole.
     context_length: int | None = None
@@ -32,8 +32,6 @@ class LocalModel:
     def __post_init__(self) -> None:
         if self.max_tokens < 1 or (self.context_length is not None and self.max_tokens > self.context_length // 2):
             raise UserError("LocalModel.max_tokens must lie between 1 and half of LocalModel.context_length.")
-        if self.temperature < 0:
-            raise UserError("LocalModel.temperature must be at least 0.")
 
     def reply(self, messages: Sequence[Mapping[str, str]], seed: int = 0) -> str:
         prompt = (tokenizer := _loaded(self.name)[0]).conversation(messages)

@@ -77,8 +77,9 @@ class Workdir:
                 raise UserError(f"{self.path} is not empty, and holds no run. Choose another --workdir.")
             return
         stored, wanted = self.identity(), experiment.identity()
-        # A setting that is newer than the run is absent from it, and had its default there.
-        names, digests = stored.keys() | not_default(experiment), self.manifest()["revisions"][0]
+        # A setting that is newer than the run had its default there. One that is gone is kept by its config.
+        names = {name for name in stored if name in wanted or name.startswith("Env.options")} - {"Lessons"}
+        names, digests = names | not_default(experiment), self.manifest()["revisions"][0]
         # A file may move, if its digest says whether it is the same.
         names -= {name for name, digest in _DIGESTED.items() if digest in digests and wanted[name] != "None"}
         if "demonstrations" not in digests and not experiment.warmup.demonstrations and self.trajectories.splits():
@@ -86,7 +87,7 @@ class Workdir:
         differences = [
             f"\n  {name}: {stored.get(name, 'unset')} there, {wanted.get(name, 'unset')} here"
             for name in sorted(names)
-            if wanted.get(name) not in (stored.get(name), _made_absolute(stored.get(name)))
+            if wanted.get(name) not in migrations.spellings(stored.get(name))
         ]
         if differences:
             raise UserError(
@@ -111,7 +112,7 @@ class Workdir:
             self._summarise(self.rounds())
 
     def stored_config(self) -> str:
-        return migrations.config(self.config.read_text())
+        return migrations.config(self.config.read_text()) if self.config.exists() else ""
 
     def add_revisions(self, launches: list[dict[str, Any]], manifest: dict[str, Any] | None = None) -> None:
         manifest = manifest or self.manifest()
@@ -199,11 +200,6 @@ class Workdir:
 
     def _write(self, name: str, content: dict[str, Any]) -> None:
         write_atomically(self.path / name, json.dumps(content, indent=2) + "\n")
-
-
-def _made_absolute(setting: str | None) -> str | None:
-    """The first releases stored a path as it was typed."""
-    return repr(str(pathlib.Path(setting[1:-1]).absolute())) if setting and setting[0] == "'" else setting
 
 
 def read_versioned(path: epath.Path) -> dict[str, Any]:

@@ -2,32 +2,26 @@
 
 import dataclasses
 import math
-from typing import Any
+from typing import Any, ClassVar, Literal
 
 import jax
 import optax
 
-from comap_jax.errors import UserError
+from comap_jax.settable import Scale
 
 
 @dataclasses.dataclass(frozen=True)
 class Optimizer:
     #: "adamw", or "muon", whose updates are scaled to the size of AdamW's.
-    name: str = "adamw"
-    weight_decay: float = 0.0
+    name: Literal["adamw", "muon"] = "adamw"
+    weight_decay: Scale = 0.0
     #: The largest gradient norm, for each set of weights.
-    clip: float = 1.0
+    clip: ClassVar[float] = 1.0
     #: The learning rate rises over this share of the rounds, and then falls along a cosine. It does the same within
     #: each step of the warm-up.
-    warmup_share: float = 0.03
+    warmup_share: ClassVar[float] = 0.03
     #: Every round begins with fresh moments, and its rate rises and falls. That suits a few large steps.
     restarts: bool = False
-
-    def __post_init__(self) -> None:
-        if self.name not in ("adamw", "muon"):
-            raise UserError(f"Unknown optimiser {self.name!r}. Choose adamw or muon.")
-        if self.clip <= 0 or not 0 <= self.warmup_share < 1:
-            raise UserError("Optimizer.clip must be positive, and Optimizer.warmup_share in [0, 1).")
 
     def build(self) -> optax.GradientTransformation:
         """Updates for a learning rate of 1. The step scales them, so one compilation serves every schedule."""

@@ -1,21 +1,16 @@
 """The train step: one jitted, donated, sharded program that updates the policy, the world model and the teachers."""
 
 import functools
-from collections.abc import Iterable, Iterator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from flax import struct
 from jaxtyping import Array, Float
 
-from comap_jax import compilation
 from comap_jax.data.rows import Batch, Rows
-from comap_jax.distributed import sharding
 from comap_jax.models.qwen3 import Qwen3, Variables
-from comap_jax.models.roles import POLICY, WORLD_MODEL, Weights, of_role, weights_of
+from comap_jax.models.roles import WORLD_MODEL, Weights, of_role
 from comap_jax.objectives.chunks import summed
 from comap_jax.objectives.objective import Objective, summed_losses
 
@@ -110,76 +105,3 @@ def _accumulate(
 def _passes(rows: Rows) -> Array:
     """How many micro-batches hold anything. The empty ones come last, and are never run."""
     return jnp.stack([jnp.any(targets.weight > 0, axis=(1, 2)) for targets in rows.targets.values()]).any(0).sum()
-
-
-class Trainer:
-    """The train step of one objective, compiled for the model's mesh."""
-
-    def __init__(self, model: Models, objective: Objective, optimizer: optax.GradientTransformation) -> None:
-        self._execution = of_role(POLICY, model).execution
-        self.model, self.objective, self.optimizer, self.mesh = model, objective, optimizer, self._execution.mesh
-        self._step: Any = None
-        self._fresh: Any = None
-
-    def start(
-        self, weights: Weights, teachers: dict[str, Variables], moments: dict[str, optax.OptState] | None = None
-    ) -> TrainState:
-        """A state of its own. A role with no weights yet copies the policy's, with their `moments` in the optimiser.
-        A term with no teacher yet copies its role's weights."""
-        self._fresh = self._fresh or jax.jit(
-            self._copied, out_shardings=sharding.of_weights(self.state_shapes(weights), self.mesh)
-        )
-        kept = {role: (moments or {}).get(role if role in weights else POLICY) for role in self.objective.learners}
-        return self._fresh(*self._filled(weights, teachers), kept)
-
-    def state_shapes(self, shapes: Variables) -> TrainState:
-        """What `start` would give, from the shapes of a role's variables."""
-        weights = {role: of_role(role, shapes) for role in self.objective.roles}
-        return sharding.abstract(jax.eval_shape(self._copied, *self._filled(weights, {}), {}), self.mesh)
-
-    def _filled(self, weights: Weights, teachers: dict[str, Variables]) -> tuple[Weights, dict[str, Variables]]:
-        weights = {role: weights_of(role, weights) for role in self.objective.roles}
-        return weights, {name: teachers.get(name, weights[role]) for name, role in self.objective.copies.items()}
-
-    def _copied(self, weights: Weights, teachers: dict[str, Variables], kept: dict[str, Any]) -> TrainState:
-        moments = {role: kept.get(role) or self.optimizer.init(weights[role]) for role in self.objective.learners}
-        return jax.tree.map(jnp.copy, TrainState(weights, teachers, moments))
-
-    def step(
-        self, state: TrainState, backbone: Variables, batch: Batch, learning_rate: float, seed: int
-    ) -> tuple[TrainState, Metrics]:
-        """Consumes `state`."""
-        return self._jitted(state)(state, backbone, self.placed(batch), np.float32(learning_rate), np.uint32(seed))
-
-    def gradients(
-        self, objective: Objective, state: TrainState, backbone: Variables, batches: Iterable[Batch]
-    ) -> Iterator[Variables]:
-        """Those of another objective, which trains one set of weights, on each batch."""
-        (learner,), compute = objective.learners, jax.jit(functools.partial(gradients_of, self.model, objective))
-        return (compute(state, backbone, self.placed(batch), jax.random.key(0))[0][learner] for batch in batches)
-
-    def placed(self, batch: Batch) -> Batch:
-        """Every host passes the whole batch, and keeps the rows of its own devices."""
-        return jax.tree.map(lambda x: jax.make_array_from_callback(x.shape, self._split(x), x.__getitem__), batch)
-
-    def lower(self, state: TrainState, backbone: Variables, batch: Batch) -> jax.stages.Lowered:
-        """The same program, from shapes and shardings alone."""
-        program, arguments = self.call(state, backbone, batch)
-        return program.lower(*arguments)
-
-    def call(self, state: TrainState, backbone: Variables, batch: Batch) -> tuple[Any, tuple[Any, ...]]:
-        """The program with its arguments, to lower or export without running."""
-        shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=self._split(x)), batch)
-        return self._jitted(state), (state, backbone, shapes, np.float32(0), np.uint32(0))
-
-    def _split(self, array: np.ndarray) -> jax.sharding.NamedSharding:
-        return sharding.named("batch", array.shape, self.mesh)
-
-    def _jitted(self, state: TrainState) -> Any:
-        self._step = self._step or compilation.jit(
-            functools.partial(train_step, self.model, self.objective, self.optimizer),
-            self._execution.platform,
-            out_shardings=(sharding.of_weights(state, self.mesh), sharding.named("metrics", (), self.mesh)),
-            donate_argnums=0,
-        )
-        return self._step

@@ -17,7 +17,6 @@ from comap_jax.envs.protocol import Language
 from comap_jax.envs.shared.pddl.domain import Action, read_domain
 from comap_jax.envs.shared.pddl.formulas import GameError
 from comap_jax.envs.shared.pddl.relations import Relation, type_predicate
-from comap_jax.errors import at_least
 from comap_jax.world_models.atoms import Atom, as_atom, as_text, things_in, written
 from comap_jax.world_models.beliefs import Beliefs, as_delta
 from comap_jax.world_models.protocol import Ask, PredictionContext
@@ -38,13 +37,10 @@ class _Transition(NamedTuple):
 class CodeWorldModel:
     writes: ClassVar[str] = "PDDL"
     #: How often in a round an action may be written or repaired.
-    attempts: int = 3
+    attempts: ClassVar[int] = 3
     #: The commonest forms of command get an action, which is tested on this many transitions.
-    actions: int = 12
-    transitions: int = 64
-
-    def __post_init__(self) -> None:
-        at_least(self, attempts=1, actions=1, transitions=1)
+    actions: ClassVar[int] = 12
+    transitions: ClassVar[int] = 64
 
     async def predict(self, context: PredictionContext, history: History, action: Text) -> Text:
         """The change in the player's facts. A command that has no action changes nothing."""

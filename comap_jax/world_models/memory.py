@@ -6,14 +6,14 @@ import heapq
 import random
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from comap_jax.data.episode import Episode, Step, Text
 from comap_jax.data.lessons import AuxiliaryExample, Shown
 from comap_jax.data.prompts import History, Prompts
 from comap_jax.envs.protocol import Facts, Language
-from comap_jax.errors import at_least
 from comap_jax.models.tokenizer import Tokens
+from comap_jax.settable import Amount
 from comap_jax.world_models.beliefs import Beliefs, believe
 from comap_jax.world_models.protocol import Ask, PredictionContext
 from comap_jax.world_models.trained import write_outcome
@@ -34,17 +34,14 @@ def rule_request(before: str, action: str, predicted: str, real: str) -> str:
 @dataclasses.dataclass(frozen=True)
 class MemoryWorldModel:
     #: How many transitions are shown. With 0 there is no episodic memory.
-    examples: int = 5
+    examples: Amount = 5
     #: Show those whose actions are most like this one. Otherwise the same few are always shown.
     retrieve: bool = True
-    capacity: int = 8192
+    capacity: ClassVar[int] = 8192
     #: How many rules are shown, the strongest first. With 0 there is no semantic memory.
-    rules: int = 16
+    rules: Amount = 16
     #: How many mismatches of a round get a rule written.
-    new_rules: int = 16
-
-    def __post_init__(self) -> None:
-        at_least(self, examples=0, capacity=1, rules=0, new_rules=0)
+    new_rules: ClassVar[int] = 16
 
     @property
     def writes(self) -> str:

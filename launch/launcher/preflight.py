@@ -17,11 +17,12 @@ import gin
 import huggingface_hub
 
 from comap_jax import envs
+from comap_jax.backbones.settings import Model
 from comap_jax.data import conversations
 from comap_jax.envs.shared import needs
 from comap_jax.errors import UserError
 from comap_jax.experiment import configuration
-from comap_jax.experiment.settings import Env, Model
+from comap_jax.experiment.sections import Env
 from comap_jax.models import hub
 from comap_jax.models.config import preset
 from launcher.needs import BENCHMARKS, is_path

@@ -10,10 +10,10 @@ import pytest
 import comap_jax
 from comap_jax import envs
 from comap_jax.api import exporting, trained
+from comap_jax.backbones.settings import Model
 from comap_jax.cli.main import main
 from comap_jax.data.prompts import flatten
 from comap_jax.data.shards import Trajectories
-from comap_jax.experiment.settings import Model
 from comap_jax.models.execution import Execution
 from comap_jax.models.roles import ROLES
 from tests.cli.running import comap

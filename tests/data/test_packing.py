@@ -12,7 +12,7 @@ from comap_jax.data.rows import Example
 from comap_jax.objectives.objective import Objective
 from comap_jax.objectives.policy import ExpertAction
 from comap_jax.objectives.world import NextState
-from comap_jax.rollout.episodes import transcribe
+from comap_jax.rollout.demonstrations import transcribe
 
 LAYOUT = {"policy": {"plain": False, "taught": True}, "world_model": {"other": False}}
 

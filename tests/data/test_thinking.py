@@ -20,7 +20,7 @@ from comap_jax.objectives import advantages
 from comap_jax.objectives.policy import ExpertAction, OwnAction, PolicyGradient, RefinedDraft
 from comap_jax.objectives.term import Decision
 from comap_jax.rollout import moves
-from comap_jax.rollout.episodes import transcribe
+from comap_jax.rollout.demonstrations import transcribe
 from tests import scripted
 from tests.bench import PROMPTING, household
 from tests.conftest import qwen3_template

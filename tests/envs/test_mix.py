@@ -13,7 +13,7 @@ from comap_jax.envs.endings import Ending
 from comap_jax.envs.mix.language import MixedLanguage
 from comap_jax.errors import UserError
 from comap_jax.experiment import configuration
-from comap_jax.experiment.tasks import draw_tasks
+from comap_jax.rollout.tasks import draw_tasks
 from comap_jax.rollout.transcript import Transcript
 from comap_jax.run.context import RolloutContext
 from comap_jax.world_models.beliefs import Beliefs
@@ -125,9 +125,9 @@ def test_tasks_are_drawn_by_weight_and_never_from_the_development_split():
     with RolloutContext(configuration.load(["smoke"], bindings)[0]) as context:
         drawn = draw_tasks(context.training_tasks(), 4000, "")
         assert collections.Counter(task.split("/")[0] for task in drawn)["chores"] == pytest.approx(3000, abs=60)
-        assert set(drawn) == set(context.tasks("train")) and not set(drawn) & set(context.tasks("dev"))
+        assert set(drawn) == set(context.splits.tasks("train")) and not set(drawn) & set(context.splits.tasks("dev"))
         for count in (8, 40):
-            assert sum(task.startswith("chores/") for task in context.tasks("dev")[:count]) == count * 3 / 4
+            assert sum(task.startswith("chores/") for task in context.splits.tasks("dev")[:count]) == count * 3 / 4
 
 
 def test_a_policy_is_held_only_to_the_lists_of_parts_that_list_every_action(bench):

@@ -5,7 +5,7 @@ import pytest
 
 from comap_jax import envs
 from comap_jax.errors import UserError
-from comap_jax.experiment.tasks import hold_out
+from comap_jax.rollout.tasks import hold_out
 
 #: TextArena's codes for a cell. It draws a player on a target as any player.
 CODES = {"#": 0, "_": 1, "O": 2, "*": 3, "X": 4, "P": 5, "S": 5}

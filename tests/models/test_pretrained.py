@@ -15,11 +15,11 @@ import transformers
 from etils import epath
 
 from comap_jax import models
+from comap_jax.backbones.revisions import check_base
+from comap_jax.backbones.settings import Model
 from comap_jax.errors import UserError
-from comap_jax.experiment.settings import Model
 from comap_jax.models import config, hub, qwen3
 from comap_jax.models.tokenizer import Tokenizer
-from comap_jax.run.backbone import check_base
 from comap_jax.sampling.requests import Request
 from comap_jax.sampling.sampler import Batching, Sampler
 from comap_jax.storage.tokenizer_files import save_tokenizer, saved_tokenizer

@@ -2,10 +2,10 @@ import hypothesis
 import hypothesis.strategies as st
 import numpy as np
 
+from comap_jax.backbones.backbone import Backbone
+from comap_jax.backbones.settings import Model
 from comap_jax.distributed.mesh import Mesh
-from comap_jax.experiment.settings import Model
 from comap_jax.models.vocabulary import train_tokenizer
-from comap_jax.run.backbone import Backbone
 from comap_jax.storage.tokenizer_files import save_tokenizer, saved_tokenizer
 
 

@@ -13,7 +13,7 @@ from comap_jax.agents.warmup import WarmupAgent
 from comap_jax.data.episode import ABSENT
 from comap_jax.data.prompts import command
 from comap_jax.experiment import configuration
-from comap_jax.rollout.episodes import transcribe
+from comap_jax.rollout.demonstrations import transcribe
 from comap_jax.training.step import TrainState, gradients_of
 from tests.bench import randomised
 from tests.objectives.reference import read

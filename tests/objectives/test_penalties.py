@@ -8,7 +8,7 @@ from comap_jax.models.execution import Execution
 from comap_jax.objectives.objective import Objective
 from comap_jax.objectives.penalties import FisherPenalty
 from comap_jax.objectives.world import NextState
-from comap_jax.training.step import Trainer
+from comap_jax.training.trainer import Trainer
 from tests.bench import assert_trees_close, randomised
 
 PLAIN, PENALTY = Objective((NextState(),)), FisherPenalty(0.5)

@@ -5,15 +5,15 @@ import numpy as np
 import pytest
 import transformers
 
+from comap_jax.backbones.backbone import Backbone
+from comap_jax.backbones.settings import Model
 from comap_jax.distributed.mesh import Mesh
 from comap_jax.errors import UserError
-from comap_jax.experiment.settings import Model
 from comap_jax.models.config import Lora
 from comap_jax.models.execution import Execution
 from comap_jax.models.flops import useful_flops
 from comap_jax.models.kernels.cpu import library
 from comap_jax.objectives.objective import Objective
-from comap_jax.run.backbone import Backbone
 from comap_jax.training.step import TrainState, gradients_of
 from tests.bench import EVERY_TERM, assert_trees_close, randomised
 from tests.conftest import needs_a_compiler

@@ -11,7 +11,8 @@ from comap_jax.cli.main import main
 from comap_jax.errors import UserError
 from comap_jax.experiment import configuration
 from comap_jax.models import hub
-from comap_jax.run.context import DEV, RolloutContext
+from comap_jax.rollout.tasks import DEV
+from comap_jax.run.context import RolloutContext
 from comap_jax.storage.workdir import Workdir
 
 
@@ -75,11 +76,11 @@ def test_splits_that_overlap_are_refused(collect, binding, tmp_path):
 
 def test_a_games_own_dev_split_is_never_taken_for_the_held_out_tasks():
     with RolloutContext(configuration.load(["smoke"], [*ROOMS, "Env.test_split = 'dev'"])[0]) as context:
-        assert set(context.tasks("dev")) == set(Rooms().tasks("dev")) and set(context.tasks(DEV)) < set(
+        assert set(context.splits.tasks("dev")) == set(Rooms().tasks("dev")) and set(context.splits.tasks(DEV)) < set(
             Rooms().tasks("train")
         )
     with RolloutContext(configuration.load(["smoke"], ROOMS)[0]) as context, pytest.raises(UserError, match=DEV):
-        context.check_named("dev")
+        context.splits.check_named("dev")
 
 
 @pytest.mark.parametrize(

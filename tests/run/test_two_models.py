@@ -12,10 +12,10 @@ import torch
 import transformers
 
 import comap_jax
+from comap_jax.backbones.revisions import check_model
 from comap_jax.cli.main import main
 from comap_jax.experiment import configuration
 from comap_jax.models.tokenizer import Tokenizer
-from comap_jax.run.backbone import check_model
 from tests.bench import assert_trees_close
 from tests.cli.running import SMOKE, comap, finish, start, wait_until, weights
 from tests.models.test_layouts import MIXTURE

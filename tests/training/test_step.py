@@ -17,7 +17,8 @@ from comap_jax.objectives.objective import Objective
 from comap_jax.objectives.policy import ExpertAction, PolicyGradient, RefinedAction, Revise
 from comap_jax.objectives.world import NextState, SelfDistillation
 from comap_jax.storage.checkpoints import Checkpoints
-from comap_jax.training.step import Trainer, TrainState, gradients_of
+from comap_jax.training.step import TrainState, gradients_of
+from comap_jax.training.trainer import Trainer
 from tests.bench import EVERY_TERM, assert_trees_close, randomised
 
 KEY = jax.random.key(0)

@@ -7,7 +7,7 @@ import os
 import re
 import warnings
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, ClassVar, Protocol, runtime_checkable
 
 from comap_jax.envs.shared import needs
 from comap_jax.envs.shared.replies import split_thinking
@@ -53,10 +53,10 @@ class Endpoint:
     model: str = ""
     #: The environment variable that holds the key, which is never written to a config.
     key_variable: str = "OPENAI_API_KEY"
-    temperature: float = 0.0
+    temperature: ClassVar[float] = 0.0
     max_tokens: int = 256
     timeout: float = 60.0
-    retries: int = 3
+    retries: ClassVar[int] = 3
     #: Ask for log-probabilities, which a method that gates on confidence needs. Not every server gives them.
     log_probs: bool = False
     #: More fields for every request, which override ours, as the text of a JSON object.
@@ -65,8 +65,8 @@ class Endpoint:
     def __post_init__(self) -> None:
         if not (self.url.startswith(("http://", "https://")) and self.model):
             raise UserError("Set Endpoint.url, such as 'http://127.0.0.1:8000/v1', and Endpoint.model.")
-        if self.timeout <= 0 or self.retries < 0 or self.max_tokens < 1 or self.temperature < 0:
-            raise UserError("An Endpoint needs timeout > 0, retries >= 0, max_tokens >= 1 and temperature >= 0.")
+        if self.timeout <= 0 or self.max_tokens < 1:
+            raise UserError("An Endpoint needs timeout > 0 and max_tokens >= 1.")
         try:
             json.loads(self.extra_body).keys()
         except (ValueError, AttributeError) as error:

@@ -2,13 +2,13 @@
 
 import dataclasses
 import random
+from typing import ClassVar
 
 from comap_jax.data.episode import Episode, Step, Text
 from comap_jax.data.prompts import History, flatten
 from comap_jax.envs.protocol import Language
 from comap_jax.envs.shared.calls import Call, CallLanguage
 from comap_jax.envs.tau2.language import SAY, Tau2Language
-from comap_jax.errors import at_least
 from comap_jax.models.embedding import Embedder
 from comap_jax.objectives.world import PredictionGradient
 from comap_jax.rollout.postprocessing.protocol import Setting
@@ -19,17 +19,14 @@ _AFTER_REASONING = "Outcome:"
 
 @dataclasses.dataclass(frozen=True)
 class PredictionSamples:
-    embedder: Embedder = dataclasses.field(default_factory=Embedder)
-    group_size: int = 8
+    embedder: ClassVar[Embedder] = Embedder()
+    group_size: ClassVar[int] = 8
     #: A guess earns 1 if its cosine with the real outcome is at least this.
-    near: float = 0.8
+    near: ClassVar[float] = 0.8
     #: The chance of keeping a transition whose greedy prediction already earns the full reward.
-    keep_easy: float = 0.1
+    keep_easy: ClassVar[float] = 0.1
     #: `near`, for what a customer says in τ²-bench.
-    near_in_speech: float = 0.6
-
-    def __post_init__(self) -> None:
-        at_least(self, group_size=2, keep_easy=0)
+    near_in_speech: ClassVar[float] = 0.6
 
     async def process(self, setting: Setting, episode: Episode) -> list[Episode]:
         if PredictionGradient().name not in setting.terms:

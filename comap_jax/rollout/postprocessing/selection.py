@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import math
 import statistics
+from typing import ClassVar
 
 from comap_jax.data.episode import Episode, Step
 from comap_jax.data.prompts import History, flatten
@@ -18,11 +19,11 @@ from comap_jax.world_models.beliefs import Beliefs
 class Selection:
     """A transition's priority is its score if that and its subtask's pass `threshold` * exp(-`decay` * round)."""
 
-    embedder: Embedder = dataclasses.field(default_factory=Embedder)
-    threshold: float = 0.4
-    decay: float = 0.2
+    embedder: ClassVar[Embedder] = Embedder()
+    threshold: ClassVar[float] = 0.4
+    decay: ClassVar[float] = 0.2
     #: A subtask is complete if its last observation is this near to it, or the episode was won.
-    reached_at: float = 0.9
+    reached_at: ClassVar[float] = 0.9
 
     async def process(self, setting: Setting, episode: Episode) -> list[Episode]:
         language, bar = setting.actor.language, self.threshold * math.exp(-self.decay * setting.round)

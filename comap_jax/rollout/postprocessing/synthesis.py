@@ -1,14 +1,15 @@
 """WebEvolver's synthetic episodes."""
 
 import dataclasses
+from typing import ClassVar
 
 from comap_jax.agents.react import React
 from comap_jax.agents.search import Line, ModelScorer
 from comap_jax.data.episode import Episode
 from comap_jax.envs.protocol import Language
-from comap_jax.errors import at_least
 from comap_jax.objectives.policy import NO_OP
 from comap_jax.rollout.postprocessing.protocol import Setting
+from comap_jax.settable import Amount
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,13 +17,10 @@ class Synthesis:
     """Plays a task that was failed again, inside the world model, and keeps the first attempt judged a success.
     In a success, real or imagined, it marks the steps that did nothing, so that they are not imitated."""
 
-    attempts: int = 1
-    steps: int = 7
+    attempts: Amount = 1
+    steps: ClassVar[int] = 7
     #: Where nothing else can tell success, the least score that the policy must give the attempt.
-    pass_mark: float = 0.8
-
-    def __post_init__(self) -> None:
-        at_least(self, attempts=0, steps=1)
+    pass_mark: ClassVar[float] = 0.8
 
     async def process(self, setting: Setting, episode: Episode) -> list[Episode]:
         if episode.success:

@@ -5,57 +5,22 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+from comap_jax.api.trained import Trained
 from comap_jax.console import Console
 from comap_jax.data.episode import Episode
 from comap_jax.data.prompts import Prompting, Prompts
 from comap_jax.distributed.hosts import Hosts
-from comap_jax.distributed.mesh import Mesh
 from comap_jax.envs.protocol import Language
 from comap_jax.errors import UserError
 from comap_jax.evaluation.evaluator import Evaluator
-from comap_jax.experiment.plan import round_name
-from comap_jax.experiment.settings import Experiment
-from comap_jax.models.roles import Weights
 from comap_jax.models.tokenizer import Tokenizer
 from comap_jax.rollout.moves import Demonstration
-from comap_jax.run.backbone import Backbone, backbone_of, check_base, check_model
 from comap_jax.run.context import RolloutContext
 from comap_jax.run.demonstrations import Demonstrations
-from comap_jax.storage import tokenizer_files
-from comap_jax.storage.workdir import Workdir
-
-NO_MODEL = "There is no model to evaluate. Give --workdir for a run, or --model for a pretrained one."
-
-
-@dataclasses.dataclass(frozen=True)
-class Subject:
-    """What is evaluated. One that was never trained here has no round."""
-
-    tokenizer: Tokenizer
-    backbone: Backbone
-    weights: Weights
-    round: int | None = None
-    memories: dict[str, Any] | None = None
-
-    @classmethod
-    def of_run(cls, experiment: Experiment, run: Workdir, number: int) -> "Subject":
-        check_base(experiment.model, run.manifest()["revisions"][0].get("local_weights"))
-        if (tokenizer := tokenizer_files.saved_tokenizer(run.tokenizer)) is None:
-            raise UserError(f"{run.tokenizer} is missing. Restore it from a copy.")
-        backbone, name = backbone_of(experiment.model, tokenizer, Mesh().build()), round_name(number)
-        weights = run.checkpoints.weights(name, backbone.sampling_shapes, backbone.sampling_mesh)
-        return cls(tokenizer, backbone, weights, number, run.memories(name))
-
-    @classmethod
-    def untrained(cls, experiment: Experiment) -> "Subject":
-        if (tokenizer := check_model(experiment.model)) is None:
-            raise UserError(NO_MODEL)
-        backbone = backbone_of(experiment.model, tokenizer, Mesh().build())
-        return cls(tokenizer, backbone, backbone.initial_weights(experiment.run.seed, backbone.sampling_mesh))
 
 
 def evaluate_model(
-    context: RolloutContext, subject: Subject, split: str, tasks: Sequence[str], shots: int, console: Console
+    context: RolloutContext, subject: Trained, split: str, tasks: Sequence[str], shots: int, console: Console
 ) -> tuple[dict[str, Any], list[Episode]]:
     """The scores, and the episodes. `shots` demonstrations of training tasks go into both system prompts."""
     experiment, language, tokenizer = context.experiment, context.env.language, subject.tokenizer

@@ -8,11 +8,10 @@ from collections.abc import Callable, Coroutine, Iterable, Sequence
 from typing import Any
 
 from comap_jax.data.episode import Episode
-from comap_jax.data.lessons import LESSONS, AuxiliaryExample, Move, Shown
-from comap_jax.envs.protocol import Language
+from comap_jax.data.lessons import LESSONS, AuxiliaryExample, Move, Shown, Teaches
+from comap_jax.envs.protocol import Environment, Language
 from comap_jax.rollout.moves import Demonstration
-from comap_jax.rollout.scheduler import Slot
-from comap_jax.run.context import RolloutContext
+from comap_jax.rollout.scheduler import Scheduler, Slot
 
 #: How many demonstrations stand in for what a method will come to remember.
 OTHERS = 64
@@ -20,23 +19,23 @@ _Demonstrate = Callable[..., Coroutine[Any, Any, Demonstration]]
 
 
 class AuxiliaryLabeler:
-    """With `by_scene`, a memory is of other tasks in the episode's scene, since those tell as much of it as a real
-    memory would. Otherwise, and where a task has a scene to itself, it is of `others`."""
+    """A `share` of the episodes get the lessons of the method's `parts`."""
 
-    def __init__(
-        self, context: RolloutContext, demonstrate: _Demonstrate, others: Sequence[str], by_scene: bool
-    ) -> None:
-        self._experiment, self._env, self._demonstrate = context.experiment, context.env, demonstrate
-        self._shown: dict[str, Shown] = {}
+    def __init__(self, env: Environment, parts: Sequence[Teaches], share: float, demonstrate: _Demonstrate) -> None:
+        self._env, self._parts, self._share, self._demonstrate = env, parts, share, demonstrate
+        self._shown, self._others = dict[str, Shown](), list[Shown]()
         self._scenes = collections.defaultdict[str, list[str]](list)
-        if others and by_scene and self._experiment.remembers:
-            for task in context.tasks(self._experiment.warmup_split):
-                self._scenes[self._env.scene(task)].append(task)
-        played = context.scheduler().run([functools.partial(self._played, task=task) for task in others])
+
+    def remember(self, scheduler: Scheduler, others: Sequence[str], near: Sequence[str]) -> None:
+        """A lesson's memory is of those of `near` that are in the episode's scene, since they tell as much of it as a
+        real memory would. Where there are none, it is of `others`."""
+        for task in near:
+            self._scenes[self._env.scene(task)].append(task)
+        played = scheduler.run([functools.partial(self._played, task=task) for task in others])
         self._others = [shown for shown in played if shown.moves]
 
     def lessons(self, shown: Shown, seed: str, others: Sequence[Shown] = ()) -> list[tuple[int, AuxiliaryExample]]:
-        rng, parts = random.Random(f"{seed}/lesson"), self._experiment.teachers if self._teaches(seed) else ()
+        rng, parts = random.Random(f"{seed}/lesson"), self._parts if self._teaches(seed) else ()
         return [pair for part in parts if shown.moves for pair in part.lessons(shown, others or self._others, rng)]
 
     async def teach(self, slot: Slot, episode: Episode, seed: str) -> Episode:
@@ -52,8 +51,7 @@ class AuxiliaryLabeler:
         return dataclasses.replace(episode, steps=tuple(steps))
 
     def _teaches(self, seed: str) -> bool:
-        chosen = random.Random(f"{seed}/lessons").random() < self._experiment.warmup.lessons
-        return chosen and bool(self._experiment.teachers)
+        return bool(self._parts) and random.Random(f"{seed}/lessons").random() < self._share
 
     async def _played(self, slot: Slot, task: str) -> Shown:
         if task not in self._shown:
@@ -62,12 +60,11 @@ class AuxiliaryLabeler:
 
 
 def shown_in(demonstration: Demonstration, language: Language) -> Shown:
-    opening = demonstration.opening if demonstration.prepared else language.opening(demonstration.opening)
     thoughts = iter(demonstration.thoughts)
     turns = (
         (next(thoughts, ""), expert or "", action, reply or "") for expert, action, reply, _ in demonstration.turns
     )
-    return _shown(opening, turns, demonstration.success, language)
+    return _shown(demonstration.opening_as_read(language), turns, demonstration.success, language)
 
 
 def _shown(opening: str, turns: Iterable[tuple[str, str, str, str]], success: bool, language: Language) -> Shown:

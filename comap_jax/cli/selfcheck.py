@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from comap_jax.backbones.backbone import Backbone, backbone_of
+from comap_jax.backbones.revisions import check_model
 from comap_jax.console import Console
 from comap_jax.distributed import sharding
 from comap_jax.distributed.hosts import Hosts
@@ -21,7 +23,6 @@ from comap_jax.models.roles import POLICY, ROLES
 from comap_jax.models.vocabulary import train_tokenizer
 from comap_jax.rollout import moves
 from comap_jax.rollout.scheduler import Slot
-from comap_jax.run.backbone import Backbone, backbone_of, check_model
 from comap_jax.run.context import RolloutContext
 from comap_jax.run.demonstrations import Demonstrations
 from comap_jax.sampling.requests import Request
@@ -79,7 +80,7 @@ class SelfCheck:
 
         def play() -> list[str]:
             with RolloutContext(self._experiment) as context:
-                train, test = map(context.tasks, (settings.train_split, settings.test_split))
+                train, test = map(context.splits.tasks, (settings.train_split, settings.test_split))
                 _ = Demonstrations(context).imported
                 context.scheduler().run([lambda slot: take_a_step(slot, train[0])])
             return [f"{len(train)} training and {len(test)} test tasks"]

@@ -1,15 +1,16 @@
-"""The rates that a run logs: tokens and decisions a second, and model-FLOPs utilisation."""
+"""What training logs: its losses, tokens and decisions a second, and model-FLOPs utilisation."""
 
 import collections
+import time
+from typing import Any
 
+import jax
 import numpy as np
 
 from comap_jax.data.rows import Batch, Trees
 from comap_jax.models.flops import peak_flops, useful_flops
 from comap_jax.models.qwen3 import Qwen3
 from comap_jax.models.roles import of_role
-from comap_jax.rollout.scheduler import Scheduler
-from comap_jax.sampling.sampler import Sampler
 from comap_jax.training.step import Models
 
 
@@ -21,18 +22,6 @@ def rates(
         "decisions_per_second": decisions / seconds,
         "flops_utilisation": flops / seconds / hosts / peak_flops(np.dtype(model.dtype)),
     }
-
-
-def sampling_speed(scheduler: Scheduler, decisions: int) -> dict[str, float]:
-    speed = dict(scheduler.usage)
-    if not (samplers := [it for it in dict.fromkeys(scheduler.samplers.values()) if isinstance(it, Sampler)]):
-        return speed
-    tokens = sum(sampler.tokens_read + sampler.tokens_written for sampler in samplers)
-    if counts := sum((sampler.counts for sampler in samplers), collections.Counter[str]()):
-        speed["lanes_decoding"] = counts["busy_lanes"] / counts["lanes"]
-        speed["live_cache_reads"] = counts["live_keys"] / counts["keys"]
-        speed["tokens_per_lane"] = sum(sampler.tokens_written for sampler in samplers) / counts["busy_lanes"]
-    return speed | rates(samplers[0].model, speed["seconds"], tokens, decisions, sum(s.flops for s in samplers))
 
 
 def batch_work(models: Models, batch: Batch) -> dict[str, float]:
@@ -59,3 +48,39 @@ def _extent(trees: Trees) -> tuple[int, int]:
     positions = np.asarray(trees.positions)
     tokens = int(np.count_nonzero(positions) + np.count_nonzero((positions[..., :-1] == 0) & (positions[..., 1:] == 1)))
     return tokens, int(positions.sum()) + tokens
+
+
+class Meter:
+    """Holds updates' metrics on the device until they are read, so that packing runs ahead of training."""
+
+    def __init__(self, model: Qwen3) -> None:
+        self.updates: list[dict[str, Any]] = []
+        self.skipped_in_a_row = 0
+        self._model, self._since = model, time.monotonic()
+
+    def restart(self) -> None:
+        self._since = time.monotonic()
+
+    def add(self, metrics: dict[str, Any]) -> None:
+        self.updates.append(metrics)
+
+    def wait(self) -> None:
+        jax.block_until_ready(self.updates)
+
+    def read(self) -> dict[str, float]:
+        """Means since the last reading. A term's is over its targets, so updates without any do not count."""
+        updates, self.updates = jax.device_get(self.updates), []
+        seconds = time.monotonic() - self._since
+        columns = {name: np.array([own[name] for own in updates], np.float64) for name in updates[0]}
+        for skipped in columns["skipped"]:
+            self.skipped_in_a_row = self.skipped_in_a_row + 1 if skipped else 0
+        work = (columns["tokens"].sum(), columns["decisions"].sum(), columns.pop("flops").sum())
+        metrics = rates(self._model, seconds, *work, jax.process_count()) | {"training_seconds": seconds}
+        for name, values in columns.items():
+            kind, _, term = name.partition("/")
+            even = np.ones(len(updates))
+            weights = even if kind == "targets" else columns.get(f"targets/{term}", even)
+            if weights.any():
+                metrics[name] = np.average(values, weights=weights)
+        self.restart()
+        return {name: float(value) for name, value in metrics.items()}

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -10,10 +9,10 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import multihost_utils
 
+from comap_jax.backbones.settings import Model
 from comap_jax.distributed import sharding
 from comap_jax.distributed.mesh import sampling_mesh
 from comap_jax.errors import UserError
-from comap_jax.experiment.settings import Model
 from comap_jax.models import hub, pretrained, qwen3, reading
 from comap_jax.models.config import Architecture, Lora, preset
 from comap_jax.models.execution import Execution
@@ -22,66 +21,11 @@ from comap_jax.models.qwen3 import Qwen3, Variables
 from comap_jax.models.roles import POLICY, ROLES, WORLD_MODEL, Weights, of_role, weights_of
 from comap_jax.models.tokenizer import Tokenizer
 from comap_jax.models.vocabulary import parts_of_names
-from comap_jax.rollout.scheduler import Server
 from comap_jax.sampling.remote import RemoteSampler
 from comap_jax.sampling.sampler import Batching, Sampler
 
 #: An unrolled train step of more layers takes a CPU minutes to compile.
 _MOST_UNROLLED_LAYERS = 8
-
-
-def _each(settings: Model) -> list[Model]:
-    return list(map(settings.of, settings.roles))
-
-
-def check_model(settings: Model) -> Tokenizer | None:
-    """Refuses an unsupported model before its weights are fetched. Returns its tokenizer, if it has one."""
-    tokenizers = []
-    for own in _each(settings):
-        if own.pretrained is None:
-            preset(own.preset)
-            continue
-        folder = hub.locate(own.pretrained)
-        if not own.endpoint:
-            hub.read_architecture(folder)
-        tokenizers.append(Tokenizer.load(folder))
-    if tokenizers[1:] and tokenizers[0].wrapped.get_vocab() != tokenizers[1].wrapped.get_vocab():
-        raise UserError(f"{settings.world_pretrained} has other tokens than {settings.pretrained}. Use one family.")
-    return next(iter(tokenizers), None)
-
-
-def weights_revision(settings: Model) -> str | None:
-    return " ".join(_revision(own.pretrained) for own in _each(settings) if own.pretrained) or None
-
-
-def _revision(pretrained: str) -> str:
-    """A hub model's commit. For a folder, a digest of its config and its weight files' names and sizes."""
-    folder = hub.locate(pretrained)
-    if folder.parent.name == "snapshots":
-        return folder.name
-    sizes = sorted((path.name, path.stat().st_size) for path in folder.glob("*.safetensors"))
-    return hashlib.sha256((folder / "config.json").read_bytes() + repr(sizes).encode()).hexdigest()[:16]
-
-
-def local_digest(settings: Model) -> str | None:
-    """Of the pretrained weights that are in local folders, if any are."""
-    digests = (hub.weights_digest(own.pretrained) for own in _each(settings) if own.pretrained)
-    return " ".join(filter(None, digests)) or None
-
-
-def hub_digest(settings: Model) -> str | None:
-    """Of the hub's weights, once fetched. Its cache names a file by its contents, which a new README leaves alone."""
-    names = (own.pretrained for own in _each(settings) if own.pretrained and not settings.endpoint)
-    files = (path for name in names for path in sorted(hub.locate(name).glob("*.safetensors")))
-    return " ".join(path.resolve().name[:16] for path in files if path.resolve().parent.name == "blobs") or None
-
-
-def check_base(settings: Model, recorded: str | None) -> str | None:
-    """Refuses a local backbone whose digest is not the one `recorded`, and returns that."""
-    if recorded and settings.lora and local_digest(settings) not in (None, recorded):
-        names = " or ".join(str(own.pretrained) for own in _each(settings))
-        raise UserError(f"The weights in {names} are not those that these adapters were trained over.")
-    return recorded
 
 
 def architecture(settings: Model, tokenizer: Tokenizer) -> Architecture:
@@ -194,7 +138,7 @@ class Backbone:
         shapes = sharding.abstract({role: of_role(role, self.sampling_shapes) for role in weights}, self.sampling_mesh)
         return jax.tree.map(moved, weights, shapes)
 
-    def samplers(self, weights: Weights, batching: Batching, length: int) -> Mapping[str, Server]:
+    def samplers(self, weights: Weights, batching: Batching, length: int) -> Mapping[str, Sampler | RemoteSampler]:
         """Roles that share a backbone share a sampler, and so its batches."""
         roles = self.for_sampling(weights)
         if self.sampling_model.lora or len(weights) == 1:
@@ -243,7 +187,7 @@ class _Served(Backbone):
         assert settings.endpoint
         self._endpoint, self._tokenizer = settings.endpoint, tokenizer
 
-    def samplers(self, weights: Weights, batching: Batching, length: int) -> Mapping[str, Server]:
+    def samplers(self, weights: Weights, batching: Batching, length: int) -> Mapping[str, Sampler | RemoteSampler]:
         return {role: RemoteSampler(self._endpoint, self._tokenizer, batching.lanes) for role in ROLES}
 
 
@@ -272,7 +216,7 @@ class _Pair(Backbone):
     def initial_weights(self, seed: int, mesh: jax.sharding.Mesh | None = None) -> Weights:
         return {role: self.of(role).initial_weights(seed, mesh)[POLICY] for role in ROLES}
 
-    def samplers(self, weights: Weights, batching: Batching, length: int) -> Mapping[str, Server]:
+    def samplers(self, weights: Weights, batching: Batching, length: int) -> Mapping[str, Sampler | RemoteSampler]:
         def alone(own: Backbone, variables: Variables) -> Sampler:
             return own.sampler({POLICY: own.for_sampling({POLICY: variables})[POLICY]}, batching, length)
 
