@@ -32,7 +32,7 @@ setup(
     python_requires=">=3.11",
     packages=[*find_packages(include=["comap_jax*"]), "comap_jax.configs"],
     package_dir={"comap_jax": "comap_jax", "comap_jax.configs": "configs"},
-    package_data={"": ["*.html", "*.js", "*.h", "*.cc"], "comap_jax.configs": ["**/*.gin"]},
+    package_data={"": ["*.html", "*.js", "*.h", "*.cc", "*.pddl", "*.toml"], "comap_jax.configs": ["**/*.gin"]},
     entry_points={"console_scripts": ["comap = comap_jax.cli.main:main"]},
     # Colab has shipped the oldest JAX, Flax and Optax, and its JAX must stay with its accelerator's plugin.
     install_requires=[

@@ -1,6 +1,7 @@
 """The household's vocabulary, and the PDDL domain and grammar that all its games share."""
 
 import json
+from pathlib import Path
 from typing import NamedTuple
 
 
@@ -43,38 +44,7 @@ def search_order(item: str, places: tuple[str, ...]) -> list[str]:
     return [place for place in dict.fromkeys(HAUNTS[item] + STORAGE) if place in places]
 
 
-DOMAIN = """
-(define (domain household)
-  (:requirements :adl :typing)
-  (:types place item)
-  (:predicates
-    (at ?p - place) (listed ?p - place) (shut ?p - place) (washes ?p - place) (warms ?p - place)
-    (in ?i - item ?p - place) (held ?i - item) (clean ?i - item) (hot ?i - item) (busy))
-  (:action go
-    :parameters (?from - place ?p - place)
-    :precondition (and (at ?from) (listed ?p))
-    :effect (and (not (at ?from)) (at ?p)))
-  (:action open
-    :parameters (?p - place)
-    :precondition (and (at ?p) (shut ?p))
-    :effect (not (shut ?p)))
-  (:action take
-    :parameters (?i - item ?p - place)
-    :precondition (and (at ?p) (in ?i ?p) (not (shut ?p)) (not (busy)))
-    :effect (and (not (in ?i ?p)) (held ?i) (busy)))
-  (:action put
-    :parameters (?i - item ?p - place)
-    :precondition (and (at ?p) (held ?i) (not (shut ?p)))
-    :effect (and (in ?i ?p) (not (held ?i)) (not (busy))))
-  (:action wash
-    :parameters (?i - item ?p - place)
-    :precondition (and (at ?p) (washes ?p) (held ?i) (not (clean ?i)))
-    :effect (clean ?i))
-  (:action warm
-    :parameters (?i - item ?p - place)
-    :precondition (and (at ?p) (warms ?p) (held ?i) (not (hot ?i)))
-    :effect (hot ?i)))
-"""
+DOMAIN = Path(__file__).with_name("domain.pddl").read_text(encoding="utf-8")
 
 _ACTIONS = {
     "go": ("go {p}", "At {p}. #view#"),
