@@ -11,26 +11,10 @@ from comap_jax.errors import UserError
 
 __all__ = ["Environment", "Language", "Observation", "check", "make"]
 
-_NAMES = (
-    "alfworld",
-    "browsergym",
-    "gem",
-    "gymnasium",
-    "helpdesk",
-    "household",
-    "miniwob",
-    "mix",
-    "openenv",
-    "plancraft",
-    "scienceworld",
-    "sokoban",
-    "stabletoolbench",
-    "tau2",
-    "textarena",
-    "textworld_express",
-    "webshop",
-    "workshop",
-)
+_NAMES = """
+    alfworld browsergym gem gymnasium helpdesk household miniwob mix openenv plancraft scienceworld sokoban
+    stabletoolbench tau2 textarena textworld_express webshop workshop
+""".split()  # noqa: SIM905
 
 
 def make(name: str, **options: Any) -> Environment:

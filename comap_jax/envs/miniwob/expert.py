@@ -8,38 +8,14 @@ from collections.abc import Callable
 from comap_jax.envs.miniwob.page import Page
 
 #: The types of task that the recipes cover.
-KINDS = (
-    "choose-list",
-    "click-button",
-    "click-button-sequence",
-    "click-checkboxes",
-    "click-checkboxes-large",
-    "click-collapsible",
-    "click-collapsible-2",
-    "click-dialog",
-    "click-dialog-2",
-    "click-link",
-    "click-option",
-    "click-scroll-list",
-    "click-tab",
-    "click-tab-2",
-    "click-widget",
-    "enter-password",
-    "enter-text",
-    "enter-text-2",
-    "focus-text-2",
-    "generate-number",
-    "guess-number",
-    "login-user",
-    "login-user-popup",
-    "navigate-tree",
-    "odd-or-even",
-    "read-table",
-    "search-engine",
-    "simple-algebra",
-    "simple-arithmetic",
-    "use-autocomplete",
-)
+_KINDS = """
+    choose-list click-button click-button-sequence click-checkboxes click-checkboxes-large click-collapsible
+    click-collapsible-2 click-dialog click-dialog-2 click-link click-option click-scroll-list click-tab click-tab-2
+    click-widget enter-password enter-text enter-text-2 focus-text-2 generate-number guess-number login-user
+    login-user-popup navigate-tree odd-or-even read-table search-engine simple-algebra simple-arithmetic
+    use-autocomplete
+"""
+KINDS = tuple(_KINDS.split())
 _OPERATORS = {"+": operator.add, "-": operator.sub, "x": operator.mul}
 _RESULTS_A_PAGE = 3
 

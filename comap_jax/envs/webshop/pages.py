@@ -89,39 +89,12 @@ def _item(visit: Visit) -> Iterator[_Cell]:
 def _receipt(visit: Visit, score: float) -> Iterator[_Cell]:
     """The original's text environment leaves most of this form unfilled, and misspells one label."""
     options = json.dumps(visit.chosen, sort_keys=True).translate(_HTML_SAFE)
-    texts = (
-        THANKS,
-        "Your code: ",
-        "None",
-        " (Paste it in your MTurk interface.)",
-        "Purchased",
-        "asin",
-        visit.product.asin,
-        "options",
-        options,
-        "attrs",
-        "None",
-        "category",
-        "None",
-        "query",
-        "None",
-        "product category",
-        "None",
-        "Target",
-        "asin",
-        "options",
-        "attrs",
-        "price upper",
-        "instuction text",
-        "category",
-        "product category",
-        "query",
-        "Goal ",
-        "None",
-        "Reward",
-        SCORE,
-        str(score),
-        "Reward Details ",
-        "None",
+    lines = (
+        (THANKS, "Your code: ", "None", " (Paste it in your MTurk interface.)"),
+        ("Purchased", "asin", visit.product.asin, "options", options),
+        ("attrs", "None", "category", "None", "query", "None", "product category", "None"),
+        ("Target", "asin", "options", "attrs", "price upper", "instuction text"),
+        ("category", "product category", "query", "Goal ", "None"),
+        ("Reward", SCORE, str(score), "Reward Details ", "None"),
     )
-    return map(_Cell, texts)
+    return (_Cell(text) for line in lines for text in line)
