@@ -13,7 +13,7 @@ from typing import Any
 from comap_jax.envs.miniwob import browser
 from comap_jax.envs.miniwob.environment import pages_folder
 from comap_jax.envs.protocol import NOTHING_HAPPENS, Environment, Language, Observation
-from comap_jax.envs.shared import needs
+from comap_jax.envs.shared import checks, needs
 from comap_jax.errors import UserError
 
 #: Each command, and BrowserGym's function for it. Whatever a model writes reaches that only as a quoted string.
@@ -32,8 +32,7 @@ _THREAD = futures.ThreadPoolExecutor(1)
 def build(suite: str = "miniwob", names: Sequence[str] | None = None, seeds: int = 1) -> Environment:
     needs.packages("browsergym", "browsergym")
     program = needs.program("chromium", "chromium-browser", "google-chrome", debian="chromium")
-    if not (isinstance(seeds, int) and seeds > 0):
-        raise UserError(f"browsergym's seeds must be a whole number above 0, not {seeds!r}.")
+    checks.whole_number("browsergym's seeds", seeds, 1)
     if suite == "miniwob":
         needs.packages("browsergym", "miniwob")
         os.environ.setdefault("MINIWOB_URL", f"{pages_folder().as_uri()}/")
@@ -88,8 +87,7 @@ class BrowserGym(Environment):
         self._game: Any = None
 
     def tasks(self, split: str) -> Sequence[str]:
-        if split not in self._splits:
-            raise UserError(f"browsergym has no split {split!r}. Choose from {', '.join(self._splits)}.")
+        checks.among("browsergym", "split", split, self._splits)
         return self._splits[split]
 
     def reset(self, task: str) -> Observation:

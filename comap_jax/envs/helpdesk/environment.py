@@ -5,14 +5,13 @@ Only a lookup says what was bought, and only the right team can read the complai
 
 import json
 import random
-import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from comap_jax.envs.helpdesk import words
 from comap_jax.envs.protocol import Environment, Immutable, Observation
+from comap_jax.envs.shared import checks
 from comap_jax.envs.shared.calls import Call, CallLanguage
-from comap_jax.errors import UserError
 
 _SIZES = {"train": 4096, "valid": 200, "test": 200}
 _LOOK = Call("lookup", {})
@@ -44,9 +43,8 @@ class _Ticket(NamedTuple):
 
     @classmethod
     def of(cls, task: str) -> "_Ticket":
-        if not (match := re.fullmatch(r"(\w+)/(0|[1-9][0-9]*)", task)) or int(match[2]) >= _SIZES.get(match[1], 0):
-            raise UserError(f"helpdesk has no task {task!r}. Its ids are like 'train/0' and 'test/0'.")
-        rng, split = random.Random(task), match[1]
+        split, _ = checks.split_and_number("helpdesk", task, _SIZES)
+        rng = random.Random(task)
         team, problem = rng.choice(words.TEAMS), rng.choice(words.PROBLEMS)
         complaint, item = rng.choice(words.complaints(problem, split)), rng.choice(words.items(team, split))
         return cls(complaint, item, team, problem)
@@ -64,9 +62,7 @@ class Helpdesk(Immutable[_Ticket]):
     step_limit = 4
 
     def tasks(self, split: str) -> Sequence[str]:
-        if split not in _SIZES:
-            raise UserError(f"helpdesk has no split {split!r}. Choose from: {', '.join(_SIZES)}.")
-        return [f"{split}/{index}" for index in range(_SIZES[split])]
+        return checks.numbered_tasks("helpdesk", split, _SIZES)
 
     def reset(self, task: str) -> Observation:
         self._moment = None  # A reset that fails must not leave the previous game running.

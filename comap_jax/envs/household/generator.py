@@ -9,6 +9,7 @@ import re
 from typing import NamedTuple
 
 from comap_jax.envs.household import rules
+from comap_jax.envs.shared import checks
 from comap_jax.errors import UserError
 
 _TASK = re.compile(r"(\w+)/(\w+)/(0|[1-9][0-9]*)")
@@ -37,23 +38,17 @@ class Generator:
     test_tasks: int
 
     def __post_init__(self) -> None:
-        limits = {
-            "places": (len(rules.APPLIANCES) + 2, len(rules.APPLIANCES + rules.STORAGE)),
-            "items": (1, len(rules.HAUNTS)),
-            "train_tasks": (1, 10**7),
-            "test_tasks": (1, 10**7),
-        }
-        for option, (least, most) in limits.items():
-            value = getattr(self, option)
-            if not isinstance(value, int) or not least <= value <= most:
-                raise UserError(f"household's {option} must be an integer from {least} to {most}, not {value!r}.")
+        appliances = len(rules.APPLIANCES)
+        checks.whole_number("household's places", self.places, appliances + 2, appliances + len(rules.STORAGE))
+        checks.whole_number("household's items", self.items, 1, len(rules.HAUNTS))
+        checks.whole_number("household's train_tasks", self.train_tasks, 1, 10**7)
+        checks.whole_number("household's test_tasks", self.test_tasks, 1, 10**7)
         if not self.kinds or not set(self.kinds) <= set(rules.KINDS):
             raise UserError(f"household's kinds must be some of {rules.KINDS}, not {self.kinds}.")
 
     def tasks(self, split: str) -> list[str]:
         """The kinds take turns, so any prefix is balanced."""
-        if split not in self._sizes:
-            raise UserError(f"household has no split {split!r}. Choose from: {', '.join(self._sizes)}.")
+        checks.among("household", "split", split, self._sizes)
         return [f"{split}/{kind}/{n}" for n, kind in zip(range(self._sizes[split]), itertools.cycle(self.kinds))]
 
     def game(self, task: str) -> dict[str, str]:

@@ -16,7 +16,7 @@ from comap_jax.envs.miniwob.browser import Browser, Screen
 from comap_jax.envs.miniwob.language import LOST, WON, Action, MiniwobLanguage, parse
 from comap_jax.envs.miniwob.page import Page
 from comap_jax.envs.protocol import NOTHING_HAPPENS, Environment, Immutable, Observation
-from comap_jax.envs.shared import needs
+from comap_jax.envs.shared import checks, needs
 from comap_jax.errors import UserError
 
 _FIRST_TEST_SEED = 1_000_000
@@ -25,14 +25,13 @@ _FIRST_TEST_SEED = 1_000_000
 def build(kinds: Sequence[str] = expert.KINDS, train_seeds: int = 1000, test_seeds: int = 20) -> Environment:
     needs.packages("miniwob", "miniwob", "playwright")
     program = needs.program("chromium", "chromium-browser", "google-chrome", debian="chromium")
-    kinds, known = (kinds,) if isinstance(kinds, str) else kinds, all_kinds()
+    kinds = (kinds,) if isinstance(kinds, str) else kinds
     if not (isinstance(kinds, list | tuple) and kinds):
         raise UserError(f"miniwob's kinds must list one type of task or more, not {kinds!r}.")
-    if unknown := [kind for kind in kinds if kind not in known]:
-        raise UserError(f"miniwob has no task {unknown[0]!r}. Choose from: {', '.join(known)}.")
-    for name, count in (("train_seeds", train_seeds), ("test_seeds", test_seeds)):
-        if not (isinstance(count, int) and 1 <= count <= _FIRST_TEST_SEED):
-            raise UserError(f"miniwob's {name} must be a whole number from 1 to {_FIRST_TEST_SEED}, not {count!r}.")
+    for kind in kinds:
+        checks.among("miniwob", "task", kind, all_kinds())
+    checks.whole_number("miniwob's train_seeds", train_seeds, 1, _FIRST_TEST_SEED)
+    checks.whole_number("miniwob's test_seeds", test_seeds, 1, _FIRST_TEST_SEED)
     seeds = {"train": range(train_seeds), "test": range(_FIRST_TEST_SEED, _FIRST_TEST_SEED + test_seeds)}
     return Miniwob(_shared_browser(program), tuple(dict.fromkeys(kinds)), seeds)
 
@@ -75,8 +74,7 @@ class Miniwob(Immutable[_Moment]):
         self._browser, self._kinds, self._seeds = browser, kinds, seeds
 
     def tasks(self, split: str) -> Sequence[str]:
-        if split not in self._seeds:
-            raise UserError(f"miniwob has no split {split!r}. Choose from: {', '.join(self._seeds)}.")
+        checks.among("miniwob", "split", split, self._seeds)
         return [f"{kind}/{seed}" for seed in self._seeds[split] for kind in self._kinds]
 
     def reset(self, task: str) -> Observation:

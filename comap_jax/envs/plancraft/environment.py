@@ -7,7 +7,7 @@ from comap_jax.envs.plancraft import expert
 from comap_jax.envs.plancraft.language import CraftLanguage
 from comap_jax.envs.plancraft.table import Table, examples, play
 from comap_jax.envs.protocol import Environment, Immutable, Observation
-from comap_jax.envs.shared import needs
+from comap_jax.envs.shared import checks, needs
 from comap_jax.errors import UserError
 
 _SPLITS = ("train", "val", "test")
@@ -37,8 +37,7 @@ class Plancraft(Immutable[_Moment]):
         self._difficulties, self._search = difficulties, search
 
     def tasks(self, split: str) -> Sequence[str]:
-        if split not in _SPLITS:
-            raise UserError(f"plancraft has no split {split!r}. Choose from {', '.join(_SPLITS)}.")
+        checks.among("plancraft", "split", split, _SPLITS)
         chosen = (example for example in examples(split).values() if example.complexity_split in self._difficulties)
         return [f"{split}/{example.complexity_split}/{example.id}" for example in chosen]
 

@@ -6,7 +6,7 @@ from comap_jax.envs.protocol import Environment, Observation
 from comap_jax.envs.scienceworld import published, simulator
 from comap_jax.envs.scienceworld.expert import next_action
 from comap_jax.envs.scienceworld.language import ScienceLanguage
-from comap_jax.envs.shared import jvm, needs
+from comap_jax.envs.shared import checks, jvm, needs
 from comap_jax.errors import UserError
 
 _SIMPLIFICATIONS = (
@@ -66,8 +66,7 @@ class ScienceWorld(Environment):
         self._turns: list[tuple[str, str]] = []
 
     def tasks(self, split: str) -> Sequence[str]:
-        if split not in (splits := (*simulator.SPLITS, *published.SPLITS)):
-            raise UserError(f"scienceworld has no split {split!r}. Choose from {', '.join(splits)}.")
+        checks.among("scienceworld", "split", split, (*simulator.SPLITS, *published.SPLITS))
         official, count = published.SPLITS.get(split, (split, None))
         names = [name for name in self._names if split == official or name in published.LIMITS]
         return [f"{name}/{number}" for name in names for number in simulator.variations()[name][official][:count]]

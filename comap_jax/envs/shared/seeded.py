@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from comap_jax.envs.protocol import Environment, Language, Observation
+from comap_jax.envs.shared import checks
 from comap_jax.errors import UserError
 
 _FIRST_TEST_SEED = 10**9
@@ -26,8 +27,7 @@ class Seeded(Environment):
         language.instructions = instructions
 
     def tasks(self, split: str) -> Sequence[str]:
-        if split not in self._seeds:
-            raise UserError(f"A {type(self).__name__} environment has no split {split!r}. Choose from: train, test.")
+        checks.among(f"A {type(self).__name__} environment", "split", split, self._seeds)
         return [f"seed/{seed}" for seed in self._seeds[split]]
 
     def _begin(self, task: str) -> int:

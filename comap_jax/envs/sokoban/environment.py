@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from comap_jax.envs.protocol import NOTHING_HAPPENS, Environment, Immutable, Language, Observation
+from comap_jax.envs.shared import checks
 from comap_jax.envs.sokoban.levels import Levels
 from comap_jax.envs.sokoban.rules import MOVES, Board, solution
 from comap_jax.errors import UserError
@@ -39,9 +40,7 @@ class Sokoban(Immutable[Board]):
         self._levels, self._sizes, self.step_limit = levels, sizes, levels.most_moves + _SPARE_MOVES
 
     def tasks(self, split: str) -> Sequence[str]:
-        if split not in self._sizes:
-            raise UserError(f"sokoban has no split {split!r}. Choose from: {', '.join(self._sizes)}.")
-        return [f"{split}/{index}" for index in range(self._sizes[split])]
+        return checks.numbered_tasks("sokoban", split, self._sizes)
 
     def scene(self, task: str) -> str:
         return self._levels.layout(task)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from comap_jax.envs.protocol import Environment, Immutable, Observation
-from comap_jax.envs.shared import chat, needs
+from comap_jax.envs.shared import chat, checks, needs
 from comap_jax.envs.shared.calls import SYNTAX, Call
 from comap_jax.envs.stabletoolbench import expert, judging, queries
 from comap_jax.envs.stabletoolbench.language import ANSWER, FINISH, GIVE_UP, StableToolBenchLanguage, opening
@@ -31,8 +31,7 @@ def build(
     fix = f"Run: git clone --depth 1 https://github.com/THUNLP-MT/StableToolBench {_HOME}"
     data = needs.folder(data_dir, "STABLETOOLBENCH_DATA", _HOME, f"{queries.FOLDER}/*.json", fix)
     judge = chat.require(judge, "judge")
-    if not isinstance(reply_length, int) or reply_length < 1:
-        raise UserError(f"stabletoolbench's reply_length must be a whole number above 0, not {reply_length!r}.")
+    checks.whole_number("stabletoolbench's reply_length", reply_length, 1)
     if server is None:
         apis: Cache | Server = Cache(_cache(data, cache_dir), chat.require(simulator, "simulator"), use_templates)
     elif cache_dir:
@@ -69,9 +68,8 @@ class StableToolBench(Immutable[_Moment]):
         self._catalogue, self._apis, self._judge, self._reply_length = catalogue, apis, judge, reply_length
 
     def tasks(self, split: str) -> Sequence[str]:
-        if split not in (splits := self._catalogue.splits):
-            raise UserError(f"stabletoolbench has no split {split!r}. Choose from {', '.join(splits)}.")
-        return splits[split]
+        checks.among("stabletoolbench", "split", split, self._catalogue.splits)
+        return self._catalogue.splits[split]
 
     def reset(self, task: str) -> Observation:
         self._moment = None  # A reset that fails must not leave the previous game running.

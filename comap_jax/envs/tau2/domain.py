@@ -10,7 +10,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from comap_jax.envs.shared import needs
+from comap_jax.envs.shared import checks, needs
 from comap_jax.envs.tau2.worlds import World, fork
 from comap_jax.errors import UserError
 
@@ -19,8 +19,7 @@ _CLONE = "git clone --branch v0.2.0 --depth 1 https://github.com/sierra-research
 
 
 def find(name: str, data_dir: str | None) -> "Domain":
-    if name not in DOMAINS:
-        raise UserError(f"tau2 has no domain {name!r}. Choose from {', '.join(DOMAINS)}.")
+    checks.among("tau2", "domain", name, DOMAINS)
     spec = importlib.util.find_spec("tau2")
     if not (spec and any(Path(folder, "domains").is_dir() for folder in spec.submodule_search_locations or ())):
         raise needs.Missing(

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from comap_jax.envs.protocol import Environment, Immutable, Observation
-from comap_jax.envs.shared import chat
+from comap_jax.envs.shared import chat, checks
 from comap_jax.envs.shared.calls import Call
 from comap_jax.envs.tau2.conversation import AGENT, Conversation
 from comap_jax.envs.tau2.customer import Customer, leaves
@@ -40,8 +40,7 @@ class Tau2(Immutable[Conversation]):
         self._domain, self._customer, self._judge = domain, customer, judge
 
     def tasks(self, split: str) -> Sequence[str]:
-        if split not in self._domain.splits:
-            raise UserError(f"tau2 has no split {split!r}. Choose from {', '.join(self._domain.splits)}.")
+        checks.among("tau2", "split", split, self._domain.splits)
         return self._domain.splits[split]
 
     def reset(self, task: str) -> Observation:

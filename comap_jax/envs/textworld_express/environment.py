@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from comap_jax.envs.protocol import Environment, Immutable, Observation
-from comap_jax.envs.shared import jvm, needs
+from comap_jax.envs.shared import checks, jvm, needs
 from comap_jax.envs.textworld_express import simulator
 from comap_jax.envs.textworld_express.expert import Expert
 from comap_jax.envs.textworld_express.language import COMMANDS, UNKNOWN_ACTION, ExpressLanguage
@@ -17,8 +17,7 @@ _SEEDS = {"train": range(1000), "dev": range(10_000, 11_000), "test": range(20_0
 def build(game: str = "cookingworld", parameters: Mapping[str, int] | None = None) -> Environment:
     needs.packages("textworld_express", "textworld_express", "py4j")
     jvm.java()
-    if not isinstance(game, str) or game not in COMMANDS:
-        raise UserError(f"textworld_express has no game {game!r}. Choose from {', '.join(COMMANDS)}.")
+    checks.among("textworld_express", "game", game, COMMANDS)
     parameters = {} if parameters is None else parameters
     if not isinstance(parameters, Mapping) or not all(
         str(name).isalpha() and isinstance(value, int) and abs(value) < 2**31 for name, value in parameters.items()
@@ -50,8 +49,7 @@ class TextWorldExpress(Immutable[_Moment]):
         self._on_table: _Moment | None = None
 
     def tasks(self, split: str) -> Sequence[str]:
-        if split not in _SEEDS:
-            raise UserError(f"textworld_express has no split {split!r}. Choose from {', '.join(_SEEDS)}.")
+        checks.among("textworld_express", "split", split, _SEEDS)
         return [f"{self._game}/{split}/{seed}" for seed in _SEEDS[split]]
 
     def reset(self, task: str) -> Observation:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from comap_jax.envs.protocol import NOTHING_HAPPENS, Environment, Immutable, Observation
-from comap_jax.envs.shared import needs
+from comap_jax.envs.shared import checks, needs
 from comap_jax.envs.webshop import expert, pages, reward
 from comap_jax.envs.webshop.editions import EDITIONS, Edition
 from comap_jax.envs.webshop.goals import Goal
@@ -84,8 +84,7 @@ class WebShop(Immutable[_Moment]):
         return catalogue.shared(cache.prepared(self._data, self._edition, self._cache))
 
     def tasks(self, split: str) -> Sequence[str]:
-        if split not in self._edition.splits:
-            raise UserError(f"This webshop has no split {split!r}. Choose from {', '.join(self._edition.splits)}.")
+        checks.among("This webshop", "split", split, self._edition.splits)
         return self.catalogue.tasks(split)
 
     def reset(self, task: str) -> Observation:

@@ -2,11 +2,11 @@
 
 import dataclasses
 import random
-import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from comap_jax.envs.protocol import NOTHING_HAPPENS, Environment, Immutable, Language, Observation
+from comap_jax.envs.shared import checks
 from comap_jax.errors import UserError
 
 TREATMENTS = {
@@ -56,17 +56,16 @@ class Workshop(Immutable[_Moment]):
         self._number = number
 
     def tasks(self, split: str) -> Sequence[str]:
-        if split not in _SIZES:
-            raise UserError(f"workshop has no split {split!r}. Choose from: {', '.join(_SIZES)}.")
-        return [f"{split}/{index}" for index in range(_SIZES[split])]
+        return checks.numbered_tasks("workshop", split, _SIZES)
 
     def scene(self, task: str) -> str:
-        split, index = _parsed(task)
+        split, index = checks.split_and_number("workshop", task, _SIZES)
         return f"elsewhere/{index // _TASKS_A_WORKSHOP}" if split == "elsewhere" else f"here/{self._number}"
 
     def reset(self, task: str) -> Observation:
         self._moment = None  # A reset that fails must not leave the previous game running.
-        article = ARTICLES[_parsed(task)[1] % len(ARTICLES)]
+        _, index = checks.split_and_number("workshop", task, _SIZES)
+        article = ARTICLES[index % len(ARTICLES)]
         self._moment = _Moment(article, tuple(_shuffled(f"{self.scene(task)}/{article}")[:2]))
         return self._seen(f"Treatments: {' '.join(_shuffled(task))}.\nTask: finish {article}.")
 
@@ -89,12 +88,6 @@ class Workshop(Immutable[_Moment]):
         article, recipe, applied = self._now
         finished = applied.issuperset(recipe)
         return Observation(text, tuple(f"{it} {article}" for it in TREATMENTS), done=finished, success=finished)
-
-
-def _parsed(task: str) -> tuple[str, int]:
-    if not (match := re.fullmatch(r"(\w+)/(0|[1-9][0-9]*)", task)) or int(match[2]) >= _SIZES.get(match[1], 0):
-        raise UserError(f"workshop has no task {task!r}. Its ids are like 'train/0' and 'test/0'.")
-    return match[1], int(match[2])
 
 
 def _shuffled(seed: str) -> list[str]:
