@@ -115,6 +115,13 @@ class Language:
         return type(self).solved is not Language.solved
 
 
+class TypeFirstLanguage(Language):
+    """For a game whose task ids begin with their type, as in `boil/0`."""
+
+    def task_type(self, task: str) -> str:
+        return task.partition("/")[0]
+
+
 class Environment(abc.ABC):
     """A text game. `tasks`, `reset` and `step` are required; snapshots and an expert are optional."""
 

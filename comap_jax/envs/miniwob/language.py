@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from comap_jax.envs.protocol import Facts, Language
+from comap_jax.envs.protocol import Facts, TypeFirstLanguage
 
 WON, LOST = "The task is solved.", "The task is failed."
 _CLICK = re.compile(r"click\s+([0-9]{1,6})", re.IGNORECASE)
@@ -25,7 +25,7 @@ def parse(action: str) -> Action | None:
     return None
 
 
-class MiniwobLanguage(Language):
+class MiniwobLanguage(TypeFirstLanguage):
     instructions = (
         "You do a task on a small web page. Each element is a line: its number, its kind and its text. "
         "The commands are: click NUMBER (which also picks an option or ticks a box), "
@@ -46,9 +46,6 @@ class MiniwobLanguage(Language):
         if lines <= {WON, LOST}:
             return known | lines
         return frozenset(line for line in lines if not line.startswith("Task: "))
-
-    def task_type(self, task: str) -> str:
-        return task.partition("/")[0]
 
     def solved(self, opening: str, known: Facts) -> bool:
         return WON in known

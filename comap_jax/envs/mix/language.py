@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 
-from comap_jax.envs.protocol import Facts, Language
+from comap_jax.envs.protocol import Facts, Language, TypeFirstLanguage
 
 HEADING = "Game: "
 
 
-class MixedLanguage(Language):
+class MixedLanguage(TypeFirstLanguage):
     """An action, a reply or a reward does not say which game it is of, so ask `for_opening` about those."""
 
     def __init__(self, parts: Mapping[str, Language]) -> None:
@@ -43,9 +43,6 @@ class MixedLanguage(Language):
 
     def refuses(self, text: str) -> bool:
         return any(part.refuses(text) for part in self.parts.values())
-
-    def task_type(self, task: str) -> str:
-        return task.partition("/")[0]
 
     def episode_score(self, rewards: Sequence[float]) -> float:
         return self._only.episode_score(rewards)

@@ -4,7 +4,7 @@ import itertools
 import re
 from collections.abc import Sequence
 
-from comap_jax.envs.protocol import Facts, Language, sentences
+from comap_jax.envs.protocol import Facts, TypeFirstLanguage, sentences
 
 MENU = "Ambiguous request"
 ROOM = re.compile(r"This (?:room|outside location) is called the ([^.\n]+)\.")
@@ -21,7 +21,7 @@ _READING = re.compile(r"(the [^.\n]+? measures) [^\n]+")
 _INVENTORY = "In your inventory"
 
 
-class ScienceLanguage(Language):
+class ScienceLanguage(TypeFirstLanguage):
     def __init__(self, teleports: bool = False) -> None:
         self.instructions = (
             "You carry out a science task in a house with a kitchen, bathroom, bedroom, living room, hallway, "
@@ -57,9 +57,6 @@ class ScienceLanguage(Language):
 
     def refuses(self, text: str) -> bool:
         return bool(_REFUSAL.match(text.strip()))
-
-    def task_type(self, task: str) -> str:
-        return task.partition("/")[0]
 
     def episode_score(self, rewards: Sequence[float]) -> float:
         """The highest that it reached, so a lost game keeps the points that it had earned."""

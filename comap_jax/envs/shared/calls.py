@@ -5,7 +5,7 @@ import json
 import re
 from typing import Any, NamedTuple
 
-from comap_jax.envs.protocol import Facts, Language, sentences
+from comap_jax.envs.protocol import Facts, TypeFirstLanguage, sentences
 
 SYNTAX = 'name({"argument": "value"})'
 
@@ -45,7 +45,7 @@ def describe(name: str, purpose: str, arguments: Any) -> str:
 
 
 @dataclasses.dataclass(frozen=True)
-class CallLanguage(Language):
+class CallLanguage(TypeFirstLanguage):
     """Beliefs grow by the fields of a JSON reply, and by the sentences of any other."""
 
     instructions: str = ""
@@ -69,6 +69,3 @@ class CallLanguage(Language):
             elif value := value.strip('"'):
                 found.add(f"{key}: {value}")
         return frozenset(found)
-
-    def task_type(self, task: str) -> str:
-        return task.partition("/")[0]

@@ -2,7 +2,7 @@
 
 import re
 
-from comap_jax.envs.protocol import Facts, Language, sentences
+from comap_jax.envs.protocol import Facts, TypeFirstLanguage, sentences
 
 UNKNOWN_ACTION = "Unknown action: I'm not sure what you mean."
 ROOM = re.compile(r"You are in the ([^.\n]+)\.")
@@ -33,7 +33,7 @@ _PUT = re.compile(r"You put the ([^.\n]+?) in the ([^.\n]+)\.")
 _SWUNG = re.compile(r"You (open|close) the ([^.,\n]+?)(?:(?:, revealing| to) the ([^.\n]+))?\.")
 
 
-class ExpressLanguage(Language):
+class ExpressLanguage(TypeFirstLanguage):
     def __init__(self, game: str) -> None:
         self.instructions = f"You play a text game, one command at a time. The commands are: {COMMANDS[game]}."
 
@@ -59,9 +59,6 @@ class ExpressLanguage(Language):
 
     def refuses(self, text: str) -> bool:
         return bool(_REFUSAL.match(text.strip()))
-
-    def task_type(self, task: str) -> str:
-        return task.partition("/")[0]
 
 
 def _entering(known: Facts, room: str, view: str) -> Facts:

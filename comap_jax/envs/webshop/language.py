@@ -4,7 +4,7 @@ import dataclasses
 import re
 from collections.abc import Sequence
 
-from comap_jax.envs.protocol import Facts, Language
+from comap_jax.envs.protocol import Facts, TypeFirstLanguage
 from comap_jax.envs.webshop.pages import SCORE, SEPARATOR, THANKS
 from comap_jax.envs.webshop.visit import BACK, PREVIOUS, parse
 
@@ -16,7 +16,7 @@ _ASIN = re.compile(r"[A-Z0-9]{10}")
 
 
 @dataclasses.dataclass(frozen=True)
-class ShopLanguage(Language):
+class ShopLanguage(TypeFirstLanguage):
     instructions = (
         "You are in an online shop, to buy the one product that best meets the instruction. The commands are "
         "search[WORDS] and click[LABEL], where LABEL is a button on the page: a product's code, a value of an option, "
@@ -51,9 +51,6 @@ class ShopLanguage(Language):
         # A description, features or reviews. The product and its chosen options stay as they were.
         kept = {fact for fact in known if not fact.startswith("reading ")}
         return frozenset(kept | _each("reading", body or ["nothing"]))
-
-    def task_type(self, task: str) -> str:
-        return task.partition("/")[0]
 
 
 def _after(cells: list[str], label: str) -> list[str]:
