@@ -10,8 +10,10 @@ from comap_jax.envs.shared.pddl.game import read_game_file
 from comap_jax.errors import UserError
 
 SPLITS = ("train", "valid_seen", "valid_unseen")
-_RELEASE = "json_2.1.1"
+RELEASE = "json_2.1.1"
 _GAME = "game.tw-pddl"
+#: The games of a split's folder.
+GAMES = f"*/*/{_GAME}"
 _SOLVABLE = re.compile(rb'[{,]\s*"solvable"\s*:\s*(\w+)')
 _TAIL_BYTES = 4096
 DEFAULT = "~/.cache/alfworld"
@@ -23,13 +25,13 @@ class Folder:
     def __init__(self, data_dir: str | os.PathLike[str] | None) -> None:
         given = data_dir or os.environ.get("ALFWORLD_DATA") or DEFAULT
         root = Path(given).expanduser().absolute()
-        self.root = root / _RELEASE if (root / _RELEASE).is_dir() else root
+        self.root = root / RELEASE if (root / RELEASE).is_dir() else root
         self.splits = tuple(split for split in SPLITS if (self.root / split).is_dir())
-        games = (game for split in self.splits for game in (self.root / split).glob(f"*/*/{_GAME}"))
+        games = (game for split in self.splits for game in (self.root / split).glob(GAMES))
         if (example := next(games, None)) is None:
             raise (UserError if data_dir else needs.Missing)(
                 f"No ALFWorld games in {given}. Get them with `comap data fetch alfworld`, "
-                f"or set ALFWORLD_DATA or data_dir to the folder that holds {_RELEASE}."
+                f"or set ALFWORLD_DATA or data_dir to the folder that holds {RELEASE}."
             )
         self._example = example
 
@@ -57,7 +59,7 @@ def _put_command(game: Path) -> str:
 
 @functools.lru_cache(maxsize=16)
 def _list_tasks(root: Path, split: str) -> tuple[str, ...]:
-    games = (root / split).glob(f"*/*/{_GAME}")
+    games = (root / split).glob(GAMES)
     trials = {"/".join(game.parts[-4:-1]): game for game in games}
     # The benchmark leaves out ALFRED's tasks with slicing or movable receptacles.
     supported = (task for task in trials if "movable" not in task and "Sliced" not in task)

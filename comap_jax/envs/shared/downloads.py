@@ -1,6 +1,5 @@
-"""Gets a benchmark's data from its official source, without the benchmark's package."""
+"""Gets ALFWorld's games from their official source, without the benchmark's package."""
 
-import dataclasses
 import hashlib
 import http.client
 import os
@@ -10,42 +9,17 @@ import urllib.parse
 import urllib.request
 import zipfile
 import zlib
-from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 
-from comap_jax.envs.alfworld import folder as alfworld_folder
+from comap_jax.envs.alfworld.folder import DEFAULT, GAMES, RELEASE
 from comap_jax.errors import UserError
 
-__all__ = ["NAMES", "fetch"]
-
-
-@dataclasses.dataclass(frozen=True)
-class _Archive:
-    url: str
-    sha256: str
-    root: str  #: The one folder that it unpacks to.
-    counts: Mapping[str, int]  #: How many files each pattern matches under `root`, at least.
-    variable: str  #: The environment variable that names its folder.
-    default: str
-
-
-_ARCHIVES = {
-    # What alfworld-download 0.4.2 fetches for the text games. ALFWorld publishes no digest: this is the one that
-    # several unrelated public projects record for the file.
-    "alfworld": _Archive(
-        url="https://github.com/alfworld/alfworld/releases/download/0.4.0/json_2.1.2_tw-pddl.zip",
-        sha256="eea90499df27b9cb3147d1d1927264146d38194b575e25f70a82875545742dcb",
-        root="json_2.1.1",
-        counts={
-            "train/*/*/game.tw-pddl": 3553,
-            "valid_seen/*/*/game.tw-pddl": 140,
-            "valid_unseen/*/*/game.tw-pddl": 134,
-        },
-        variable="ALFWORLD_DATA",
-        default=alfworld_folder.DEFAULT,
-    ),
-}
-NAMES = tuple(_ARCHIVES)
+# What alfworld-download 0.4.2 fetches for the text games. ALFWorld publishes no digest: this is the one that
+# several unrelated public projects record for the file.
+_URL = "https://github.com/alfworld/alfworld/releases/download/0.4.0/json_2.1.2_tw-pddl.zip"
+_SHA256 = "eea90499df27b9cb3147d1d1927264146d38194b575e25f70a82875545742dcb"
+#: How many games each split has, at least.
+_COUNTS = {"train": 3553, "valid_seen": 140, "valid_unseen": 134}
 
 
 def fetch(name: str, folder: str | None = None, source: str | None = None) -> Path:
@@ -53,37 +27,35 @@ def fetch(name: str, folder: str | None = None, source: str | None = None) -> Pa
 
     `source` is the URL or path of a zip to use in place of the official one. It need not have the official digest.
     """
-    if name not in _ARCHIVES:
-        raise UserError(f"There is no data called {name!r}. Choose from: {', '.join(NAMES)}.")
-    archive = _ARCHIVES[name]
-    home = Path(folder or os.environ.get(archive.variable) or archive.default).expanduser().absolute()
+    if name != "alfworld":
+        raise UserError(f"There is no data called {name!r}. Choose from: alfworld.")
+    home = Path(folder or os.environ.get("ALFWORLD_DATA") or DEFAULT).expanduser().absolute()
     # Environments accept the archive's own folder as well as its parent.
-    root = home if home.name == archive.root else home / archive.root
+    root = home if home.name == RELEASE else home / RELEASE
     try:
         if not (root.is_dir() and any(root.iterdir())):
-            _install(archive, root, source)
-        if missing := _missing(archive, root):
+            _install(root, source or _URL)
+        if missing := _missing(root):
             raise UserError(f"{root} is incomplete: it has {missing}. Remove it, or choose another folder.")
     except OSError as error:
         raise UserError(f"Cannot write to {home}: {error.strerror}. Choose another folder.") from error
     return home
 
 
-def _install(archive: _Archive, root: Path, source: str | None) -> None:
-    origin = source or archive.url
+def _install(root: Path, origin: str) -> None:
     root.parent.mkdir(parents=True, exist_ok=True)
     # Beside the destination, so that the last step is a rename.
     with tempfile.TemporaryDirectory(prefix=".fetch-", dir=root.parent) as scratch:
-        zipped, unpacked = Path(scratch, "download.zip"), Path(scratch, archive.root)
+        zipped, unpacked = Path(scratch, "download.zip"), Path(scratch, RELEASE)
         _download(origin, zipped)
-        if origin == archive.url and (digest := _sha256(zipped)) != archive.sha256:
+        if origin == _URL and (digest := _sha256(zipped)) != _SHA256:
             raise UserError(
-                f"{origin} has SHA-256 {digest}, not {archive.sha256}. "
+                f"{origin} has SHA-256 {digest}, not {_SHA256}. "
                 "Try again. To trust the file anyway, download it and give its path as --source."
             )
         _unpack(zipped, unpacked, origin)
-        if missing := _missing(archive, unpacked):
-            raise UserError(f"{origin} is incomplete: it has {missing}. Give a copy of {archive.url}.")
+        if missing := _missing(unpacked):
+            raise UserError(f"{origin} is incomplete: it has {missing}. Give a copy of {_URL}.")
         try:
             unpacked.rename(root)
         except OSError:
@@ -124,8 +96,7 @@ def _unpack(zipped: Path, root: Path, origin: str) -> None:
         raise UserError(f"{origin} is cut short, damaged or no zip ({error}). Check it, and try again.") from error
 
 
-def _missing(archive: _Archive, root: Path) -> str:
-    found = {pattern: sum(1 for _ in root.glob(pattern)) for pattern in archive.counts}
-    return ", ".join(
-        f"{found[pattern]} of {count} {pattern}" for pattern, count in archive.counts.items() if found[pattern] < count
-    )
+def _missing(root: Path) -> str:
+    found = {split: len(list((root / split).glob(GAMES))) for split in _COUNTS}
+    short = (split for split in _COUNTS if found[split] < _COUNTS[split])
+    return ", ".join(f"{found[split]} of {_COUNTS[split]} {split}/{GAMES}" for split in short)

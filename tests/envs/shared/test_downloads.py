@@ -1,4 +1,3 @@
-import dataclasses
 import hashlib
 import http.server
 import io
@@ -13,8 +12,8 @@ from comap_jax.envs.alfworld.folder import Folder
 from comap_jax.envs.shared import downloads
 from comap_jax.errors import UserError
 
-OFFICIAL = downloads._ARCHIVES["alfworld"]
-GAMES = {f"json_2.1.1/{pattern.replace('*', 'a')}": '{"solvable": true}' for pattern in OFFICIAL.counts}
+OFFICIAL_COUNTS = downloads._COUNTS
+GAMES = {f"json_2.1.1/{split}/a/a/game.tw-pddl": '{"solvable": true}' for split in OFFICIAL_COUNTS}
 
 
 def zipped(files):
@@ -50,13 +49,9 @@ def server(monkeypatch):
     server = http.server.HTTPServer(("127.0.0.1", 0), Handler)
     server.url, server.content, server.requests = f"http://127.0.0.1:{server.server_port}", WHOLE, 0
     server.meanwhile = lambda: None
-    small = dataclasses.replace(
-        OFFICIAL,
-        url=f"{server.url}/official.zip",
-        sha256=hashlib.sha256(WHOLE).hexdigest(),
-        counts=dict.fromkeys(OFFICIAL.counts, 1),
-    )
-    monkeypatch.setitem(downloads._ARCHIVES, "alfworld", small)
+    monkeypatch.setattr(downloads, "_URL", f"{server.url}/official.zip")
+    monkeypatch.setattr(downloads, "_SHA256", hashlib.sha256(WHOLE).hexdigest())
+    monkeypatch.setattr(downloads, "_COUNTS", dict.fromkeys(OFFICIAL_COUNTS, 1))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     threading.Thread(target=server.serve_forever, args=(0.01,)).start()
     yield server
@@ -128,8 +123,9 @@ def test_mistakes_are_named_and_the_users_files_are_left_alone(server, tmp_path)
     assert notes.read_text() == "mine"
 
 
-def test_the_real_games_count_as_complete(data_dir):
-    assert downloads._missing(OFFICIAL, Folder(data_dir).root) == ""
+def test_the_real_games_count_as_complete(data_dir, monkeypatch):
+    monkeypatch.setattr(downloads, "_COUNTS", OFFICIAL_COUNTS)
+    assert downloads._missing(Folder(data_dir).root) == ""
 
 
 def test_it_imports_neither_jax_nor_the_benchmark():
