@@ -3,8 +3,10 @@
 import abc
 import functools
 import os
+import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from comap_jax.envs.alfworld import thinning
 from comap_jax.envs.alfworld.events import NAME
@@ -13,10 +15,10 @@ from comap_jax.envs.alfworld.folder import Folder
 from comap_jax.envs.alfworld.language import AlfworldLanguage
 from comap_jax.envs.alfworld.memory import Memory
 from comap_jax.envs.alfworld.names import number_entities
-from comap_jax.envs.alfworld.official import OfficialEngine
 from comap_jax.envs.alfworld.prior import training_prior
 from comap_jax.envs.protocol import Environment, Observation
-from comap_jax.envs.shared.pddl.game import Game, State
+from comap_jax.envs.shared.needs import Missing
+from comap_jax.envs.shared.pddl.game import Game, State, read_game_file
 from comap_jax.errors import UserError
 
 #: What each game needs of its room, for all the environments of a process.
@@ -125,17 +127,38 @@ class NativeAlfworld(Alfworld):
 
 
 class OfficialAlfworld(Alfworld):
-    """It has no snapshots, because its state lives inside the planner's library."""
+    """TextWorld's own engine, as ALFWorld sets it up: the reference for ours.
+
+    It has no snapshots, because its state lives inside the planner's library. Reuse it: each instance loads a copy of
+    the planner that is never freed.
+    """
 
     def __init__(self, folder: Folder, thinned: int = 0) -> None:
         super().__init__(folder, thinned)
-        self._engine = OfficialEngine()
+        try:
+            import textworld
+            from alfworld.agents.environment.alfred_tw_env import AlfredDemangler
+            from textworld.envs import PddlEnv
+
+            self._engine = AlfredDemangler(PddlEnv(textworld.EnvInfos(admissible_commands=True, won=True)))
+        except ImportError as error:
+            raise Missing(f'engine="official" needs an extra ({error}). Run: pip install ".[alfworld]"') from error
 
     def _start(self, game: Path) -> Observation:
-        return self._engine.start(game)
+        arguments = sys.argv  # The planner's translator overwrites it.
+        try:
+            self._engine.load(read_game_file(game))
+            return _observe(self._engine.reset())
+        finally:
+            sys.argv = arguments
 
     def _play(self, command: str) -> Observation:
-        return self._engine.play(command)
+        return _observe(self._engine.step(command)[0])
+
+
+def _observe(state: Any) -> Observation:
+    won = bool(state["won"])
+    return Observation(state.feedback, tuple(state["admissible_commands"]), float(won), won, won)
 
 
 @functools.lru_cache(maxsize=128)

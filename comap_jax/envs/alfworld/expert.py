@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from comap_jax.envs.alfworld.goals import Goal
+from comap_jax.envs.alfworld.language import Goal
 from comap_jax.envs.alfworld.memory import Memory
 from comap_jax.envs.alfworld.names import kind_of
 from comap_jax.envs.alfworld.prior import DOORS, Prior

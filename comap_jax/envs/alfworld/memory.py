@@ -3,8 +3,7 @@
 from typing import NamedTuple
 
 from comap_jax.envs.alfworld.events import NAME, Event, read_events
-from comap_jax.envs.alfworld.goals import Goal
-from comap_jax.envs.alfworld.language import OPENING
+from comap_jax.envs.alfworld.language import OPENING, Goal
 from comap_jax.envs.alfworld.names import kind_of
 from comap_jax.envs.protocol import NOTHING_HAPPENS
 
