@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from comap_jax.envs.protocol import NOTHING_HAPPENS, Environment, Immutable, Observation
 from comap_jax.envs.shared import checks, needs
 from comap_jax.envs.webshop import expert, pages, reward
-from comap_jax.envs.webshop.editions import EDITIONS, Edition
-from comap_jax.envs.webshop.goals import Goal
+from comap_jax.envs.webshop.goals import EDITIONS, Edition, Goal
 from comap_jax.envs.webshop.language import ShopLanguage
 from comap_jax.envs.webshop.products import Product
 from comap_jax.envs.webshop.visit import Visit, click
@@ -79,9 +78,9 @@ class WebShop(Immutable[_Moment]):
 
     @functools.cached_property
     def catalogue(self) -> "Catalogue":
-        from comap_jax.envs.webshop import cache, catalogue
+        from comap_jax.envs.webshop import catalogue
 
-        return catalogue.shared(cache.prepared(self._data, self._edition, self._cache))
+        return catalogue.shared(catalogue.prepared(self._data, self._edition, self._cache))
 
     def tasks(self, split: str) -> Sequence[str]:
         checks.among("This webshop", "split", split, self._edition.splits)

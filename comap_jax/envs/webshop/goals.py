@@ -1,10 +1,10 @@
-"""What shoppers are asked to buy, numbered as in the original."""
+"""What shoppers are asked to buy in each of the two official sets of files, numbered as in the original."""
 
 import itertools
 import random
 import re
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from comap_jax.envs.webshop.products import Product
@@ -25,7 +25,7 @@ class Goal(NamedTuple):
     budget: float
 
 
-def human(product: Product, requests: Sequence[Mapping[str, Any]], rng: random.Random) -> Iterator[Goal]:
+def _human(product: Product, requests: Sequence[Mapping[str, Any]], rng: random.Random) -> Iterator[Goal]:
     """A goal for each instruction that a crowd worker wrote for the product, if it names an attribute."""
     for request in requests:
         if attributes := request["instruction_attributes"]:
@@ -34,7 +34,7 @@ def human(product: Product, requests: Sequence[Mapping[str, Any]], rng: random.R
             yield Goal(product.asin, instruction, attributes, request["instruction_options"], budget)
 
 
-def synthetic(product: Product, request: Mapping[str, Any], rng: random.Random) -> Iterator[Goal]:
+def _synthetic(product: Product, request: Mapping[str, Any], rng: random.Random) -> Iterator[Goal]:
     """A goal for each combination of the product's options."""
     if request.get("instruction") is None:
         return
@@ -53,11 +53,11 @@ def in_official_order(goals: Sequence[Goal]) -> list[Goal]:
     return shuffled
 
 
-def official_split(number: int, goal: Goal) -> str:
+def _official_split(number: int, goal: Goal) -> str:
     return "test" if number < 500 else "eval" if number < 1500 else "train"
 
 
-def split_by_product(number: int, goal: Goal) -> str:
+def _split_by_product(number: int, goal: Goal) -> str:
     """One product in five is kept for testing, with all its goals."""
     return "train" if zlib.crc32(goal.asin.encode()) % 5 else "test"
 
@@ -74,3 +74,39 @@ def _draw_budget(price: float, rng: random.Random) -> tuple[float, str]:
         return _NO_BUDGET, ""
     budget = max(rng.sample(above, 2))
     return budget, f", and price lower than {budget:.2f} dollars"
+
+
+class Edition(NamedTuple):
+    """An official set of files, and what is made of it."""
+
+    products_file: str
+    attributes_file: str
+    requests_file: str
+    #: From a product and its entry in `requests_file`.
+    make_goals: Callable[[Product, Any, random.Random], Iterator[Goal]]
+    splits: tuple[str, ...]
+    split_of: Callable[[int, Goal], str]
+
+    @property
+    def files(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys((self.products_file, self.attributes_file, self.requests_file)))
+
+
+EDITIONS = {
+    "small": Edition(
+        products_file="items_shuffle_1000.json",
+        attributes_file="items_ins_v2_1000.json",
+        requests_file="items_ins_v2_1000.json",
+        make_goals=_synthetic,
+        splits=("train", "test"),
+        split_of=_split_by_product,
+    ),
+    "full": Edition(
+        products_file="items_shuffle.json",
+        attributes_file="items_ins_v2.json",
+        requests_file="items_human_ins.json",
+        make_goals=_human,
+        splits=("train", "eval", "test"),
+        split_of=_official_split,
+    ),
+}
