@@ -11,8 +11,7 @@ import pytest
 from comap_jax import envs
 from comap_jax.envs.miniwob import browser, environment
 from comap_jax.envs.miniwob.expert import KINDS
-from comap_jax.envs.miniwob.language import LOST, WON, Action, MiniwobLanguage, parse
-from comap_jax.envs.miniwob.page import Page
+from comap_jax.envs.miniwob.language import LOST, WON, Action, MiniwobLanguage, Page, parse
 from comap_jax.envs.protocol import NOTHING_HAPPENS
 from comap_jax.errors import UserError
 from comap_jax.rollout import moves

@@ -13,8 +13,7 @@ from typing import NamedTuple
 
 from comap_jax.envs.miniwob import expert
 from comap_jax.envs.miniwob.browser import Browser, Screen
-from comap_jax.envs.miniwob.language import LOST, WON, Action, MiniwobLanguage, parse
-from comap_jax.envs.miniwob.page import Page
+from comap_jax.envs.miniwob.language import LOST, WON, Action, MiniwobLanguage, Page, parse
 from comap_jax.envs.protocol import NOTHING_HAPPENS, Environment, Immutable, Observation
 from comap_jax.envs.shared import checks, needs
 from comap_jax.errors import UserError

@@ -5,7 +5,7 @@ import operator
 import re
 from collections.abc import Callable
 
-from comap_jax.envs.miniwob.page import Page
+from comap_jax.envs.miniwob.language import Page
 
 #: The types of task that the recipes cover.
 _KINDS = """
