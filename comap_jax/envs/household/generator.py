@@ -6,7 +6,6 @@ import itertools
 import math
 import random
 import re
-from typing import NamedTuple
 
 from comap_jax.envs.household import rules
 from comap_jax.envs.shared import checks
@@ -17,14 +16,8 @@ _TASK = re.compile(r"(\w+)/(\w+)/(0|[1-9][0-9]*)")
 _FALLOFF = 3.0
 #: One setting in this many is kept for testing.
 _TEST_EVERY = 8
-
-
-class Setting(NamedTuple):
-    """What the opening tells the player. No setting occurs in both splits."""
-
-    storage: tuple[str, ...]
-    item: str
-    destination: str
+#: What the opening tells the player: the storage, the item and its destination. No setting occurs in both splits.
+_Setting = tuple[tuple[str, ...], str, str]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,10 +97,10 @@ def _draw_place(rng: random.Random, item: str, storage: tuple[str, ...]) -> str:
 
 
 @functools.cache
-def _settings(size: int) -> dict[str, list[Setting]]:
+def _settings(size: int) -> dict[str, list[_Setting]]:
     """Every setting with `size` places of storage, dealt out to the two splits."""
     settings = [
-        Setting(storage, item, destination)
+        (storage, item, destination)
         for storage in itertools.combinations(rules.STORAGE, size)
         for item in rules.HAUNTS
         for destination in storage

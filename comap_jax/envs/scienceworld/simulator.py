@@ -1,5 +1,6 @@
 """The official simulator. One JVM holds the worlds of all the environments in a process."""
 
+import contextlib
 import functools
 from typing import Any
 
@@ -20,7 +21,7 @@ def _start() -> Jvm:
 @functools.cache
 def variations() -> dict[str, dict[str, tuple[int, ...]]]:
     """The official variations of each task, by split. A process that only lists them keeps no JVM."""
-    with _start() as jvm:
+    with contextlib.closing(_start()) as jvm:
         interface, found = jvm.classes.scienceworld.runtime.pythonapi.PythonInterface(), {}
         for name in list(interface.getTaskNames()):
             assign(interface, "taskStr", name)

@@ -4,7 +4,7 @@ import os
 import subprocess
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from comap_jax.envs.shared import needs
 
@@ -69,12 +69,6 @@ class Jvm:
     def _kill(self) -> None:
         with self._process:
             self._process.kill()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
 
 def assign(owner: Any, field: str, value: Any) -> None:

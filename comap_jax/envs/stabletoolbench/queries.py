@@ -98,17 +98,7 @@ def _query(entry: Mapping[str, Any]) -> Query:
 
 
 def _api(entry: Mapping[str, Any]) -> Api:
-    parameters = (
-        Parameter(
-            _name(it["name"]),
-            need == "required",
-            _TYPES.get(it["type"], "string"),
-            _brief(it["description"]),
-            it["default"],
-        )
-        for need in ("required", "optional")
-        for it in entry[f"{need}_parameters"]
-    )
+    parameters = (_parameter(it, need) for need in ("required", "optional") for it in entry[f"{need}_parameters"])
     return Api(
         category=re.sub(r"[ ,/]", "_", entry["category_name"]).replace("__", "_"),
         tool=_identifier(entry["tool_name"]),
@@ -117,6 +107,11 @@ def _api(entry: Mapping[str, Any]) -> Api:
         parameters=tuple(parameters),
         template=entry.get("template_response"),
     )
+
+
+def _parameter(entry: Mapping[str, Any], need: str) -> Parameter:
+    name, kind = _name(entry["name"]), _TYPES.get(entry["type"], "string")
+    return Parameter(name, need == "required", kind, _brief(entry["description"]), entry["default"])
 
 
 def _identifier(title: str) -> str:

@@ -40,12 +40,7 @@ class Action:
     """`applicable(world, [()])` lists the arguments with which the action can be taken."""
 
     def __init__(
-        self,
-        name: str,
-        parameters: Scope,
-        needs: Formula,
-        effects: Sequence[Effect],
-        fluents: Collection[str],
+        self, name: str, parameters: Scope, needs: Formula, effects: Sequence[Effect], fluents: Collection[str]
     ) -> None:
         self.name = name
         #: The parameters as a grammar names them.

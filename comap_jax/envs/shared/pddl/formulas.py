@@ -117,8 +117,7 @@ def typed_names(words: Sequence[Tree]) -> list[tuple[str, str]]:
             kind = next(remaining, None)
             if not isinstance(kind, str):
                 raise GameError(f"expected one type after '-' in {show(words)}")
-            for name in waiting:
-                pairs.append((name, kind))
+            pairs += [(name, kind) for name in waiting]
             waiting.clear()
         elif isinstance(word, str):
             waiting.append(word)
