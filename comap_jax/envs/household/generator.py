@@ -6,9 +6,9 @@ import itertools
 import math
 import random
 import re
-from typing import NamedTuple
 
 from comap_jax.envs.household import rules
+from comap_jax.envs.shared import checks
 from comap_jax.errors import UserError
 
 _TASK = re.compile(r"(\w+)/(\w+)/(0|[1-9][0-9]*)")
@@ -16,14 +16,8 @@ _TASK = re.compile(r"(\w+)/(\w+)/(0|[1-9][0-9]*)")
 _FALLOFF = 3.0
 #: One setting in this many is kept for testing.
 _TEST_EVERY = 8
-
-
-class Setting(NamedTuple):
-    """What the opening tells the player. No setting occurs in both splits."""
-
-    storage: tuple[str, ...]
-    item: str
-    destination: str
+#: What the opening tells the player: the storage, the item and its destination. No setting occurs in both splits.
+_Setting = tuple[tuple[str, ...], str, str]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,23 +31,17 @@ class Generator:
     test_tasks: int
 
     def __post_init__(self) -> None:
-        limits = {
-            "places": (len(rules.APPLIANCES) + 2, len(rules.APPLIANCES + rules.STORAGE)),
-            "items": (1, len(rules.HAUNTS)),
-            "train_tasks": (1, 10**7),
-            "test_tasks": (1, 10**7),
-        }
-        for option, (least, most) in limits.items():
-            value = getattr(self, option)
-            if not isinstance(value, int) or not least <= value <= most:
-                raise UserError(f"household's {option} must be an integer from {least} to {most}, not {value!r}.")
+        appliances = len(rules.APPLIANCES)
+        checks.whole_number("household's places", self.places, appliances + 2, appliances + len(rules.STORAGE))
+        checks.whole_number("household's items", self.items, 1, len(rules.HAUNTS))
+        checks.whole_number("household's train_tasks", self.train_tasks, 1, 10**7)
+        checks.whole_number("household's test_tasks", self.test_tasks, 1, 10**7)
         if not self.kinds or not set(self.kinds) <= set(rules.KINDS):
             raise UserError(f"household's kinds must be some of {rules.KINDS}, not {self.kinds}.")
 
     def tasks(self, split: str) -> list[str]:
         """The kinds take turns, so any prefix is balanced."""
-        if split not in self._sizes:
-            raise UserError(f"household has no split {split!r}. Choose from: {', '.join(self._sizes)}.")
+        checks.among("household", "split", split, self._sizes)
         return [f"{split}/{kind}/{n}" for n, kind in zip(range(self._sizes[split]), itertools.cycle(self.kinds))]
 
     def game(self, task: str) -> dict[str, str]:
@@ -109,10 +97,10 @@ def _draw_place(rng: random.Random, item: str, storage: tuple[str, ...]) -> str:
 
 
 @functools.cache
-def _settings(size: int) -> dict[str, list[Setting]]:
+def _settings(size: int) -> dict[str, list[_Setting]]:
     """Every setting with `size` places of storage, dealt out to the two splits."""
     settings = [
-        Setting(storage, item, destination)
+        (storage, item, destination)
         for storage in itertools.combinations(rules.STORAGE, size)
         for item in rules.HAUNTS
         for destination in storage
