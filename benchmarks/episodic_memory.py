@@ -38,7 +38,7 @@ SETTINGS = (
 
 def main(split: str = "valid_unseen", count: str = "24") -> None:
     experiment, _ = configuration.load(["envs/alfworld", "world_models/retrieval"], SETTINGS, default="base/pretrained")
-    runtime.start(1, None)
+    runtime.start()
     with RolloutContext(experiment) as context:
         tokenizer, language = check_model(experiment.model), context.env.language
         prompts = Prompts(experiment.prompting, tokenizer, language.instructions)

@@ -32,7 +32,6 @@ Rounds.replay = 2
 Rounds.learning_rate = 0.0
 Run.patience = None
 Run.keep_rounds = 1
-Run.report_seconds = 1e9
 Env.max_steps = 2
 Evaluation.dev_tasks = 2
 Evaluation.test_tasks = 2
@@ -64,7 +63,8 @@ class Watcher(Console):
 
 def main() -> None:
     experiment, config = configuration.load(["smoke"], SETTINGS.strip().splitlines())
-    runtime.start(1, None)
+    runtime.start()
+    loop.REPORT_SECONDS = 1e9
     with tempfile.TemporaryDirectory() as folder:
         watcher = Watcher(pathlib.Path(folder))
         with open_run(experiment, config, Workdir(folder), watcher) as run:

@@ -60,7 +60,7 @@ async def _episode(slot: Slot, task: str, seed: str) -> int:
 
 def counts(seed: int) -> dict[str, float]:
     """Of one shard, which is what a host collects at a time. On two devices the cache is laid out as on a TPU."""
-    experiment, mesh = configuration.load(CONFIGS, [])[0], Mesh(1, 1, 2).build(jax.devices())
+    experiment, mesh = configuration.load(CONFIGS, [])[0], Mesh(1, 2).build(jax.devices())
     model = Qwen3(Architecture(1, 16, 16, 2, 2, 8, _VOCABULARY), execution=Execution(mesh=mesh))
     variables = sharding.place(initial_variables(model, jax.random.key(0)), mesh)
     sampler = Sampler(model, variables, experiment.batching, experiment.prompting.sampling_length, ROLES)

@@ -25,7 +25,6 @@ include "alfworld_smollm2.gin"
 Env.name = "household"
 Env.test_split = "test"
 Env.max_steps = 2
-Evaluation.hold_out_scenes = False
 Experiment.agent = @React()
 Prompting.policy_system = "Think, and then act."
 Prompting.thought_tokens = 24

@@ -25,6 +25,7 @@ from comap_jax.rollout.episodes import Actor
 from comap_jax.rollout.labeler import Labeling, Supervision
 from comap_jax.rollout.scheduler import Scheduler
 from comap_jax.sampling.sampler import Batching, Sampler
+from tests.parts import made
 
 PROMPTING = Prompting(
     context_length=192,
@@ -36,19 +37,18 @@ PROMPTING = Prompting(
     before_future="Foresee",
     ask_refined=" Revise",
     before_hint=" Hint",
-    after_hint=".",
 )
 BATCHING = Batching(slots=4, lanes=3, prefill_length=8, prefill_lanes=4)
 EVERY_TERM = (
     policy.ExpertAction(),
-    policy.RefinedAction(),
+    made(policy.RefinedAction, revisions_only=False),
     policy.RefinedDraft(),
     policy.Revise(0.3),
     policy.PolicyGradient(),
     policy.FeedbackDistillation(),
     policy.ReferencePenalty(0.2),
     world.NextState(),
-    world.HintedNextState(0.1, share=0.5),
+    made(world.HintedNextState, 0.1, share=0.5),
     world.SelfDistillation(),
 )
 # Shaped as Qwen3's: only the turn being generated gets an empty think block.
@@ -81,7 +81,7 @@ class Bench:
         self.tasks = self.env.tasks("train")
         self.demonstrations = [moves.demonstrate(self.env, task, 8, 0.2, task) for task in self.tasks]
         texts = [text for d in self.demonstrations for turn in d.turns for text in (d.opening, *turn[1:3])]
-        self.tokenizer = train_tokenizer([*texts, *PROMPTING.phrases().values()])
+        self.tokenizer = train_tokenizer([*texts, *PROMPTING.phrases("").values()])
         self.prompts = Prompts(PROMPTING, self.tokenizer, "")
         shape = Architecture(2, 32, 64, 4, 2, 8, vocabulary=512, rope_theta=1e4)
         self.model = Qwen3(shape, token_count=self.tokenizer.size)
@@ -90,7 +90,9 @@ class Bench:
         self.teachers = {term.name: randomised(initial, 9) for _, term in Objective(EVERY_TERM).teachers}
 
     def supervision(self, **changes):
-        supervision = Supervision(Labeling(exploration=1.0), snapshots=True, expert=False, rewards=True, max_steps=8)
+        supervision = Supervision(
+            made(Labeling, exploration=1.0), snapshots=True, expert=False, rewards=True, max_steps=8
+        )
         return dataclasses.replace(supervision, **changes)
 
     def play(self, tasks, make_env=household, batching=BATCHING, workers=0, **changes):

@@ -123,7 +123,7 @@ def run(once):
     """A finished `smoke` run, which no test changes."""
     from tests.cli.running import SMOKE, comap
 
-    return once("smoke", lambda workdir: comap("train", *SMOKE, "--workdir", workdir))
+    return once("smoke", lambda workdir: comap("train", *SMOKE, "--workdir", workdir, fresh=True))
 
 
 @pytest.fixture

@@ -12,8 +12,8 @@ import comap_jax
 ROOT = pathlib.Path(comap_jax.__file__).parent
 #: Each may import only those before it.
 LAYERS = """
-    errors migrations text grids console files compilation envs distributed models sampling data objectives training
-    world_models agents rollout experiment storage evaluation run planning api cli __main__
+    errors settable migrations text grids console files compilation envs distributed models sampling backbones data
+    objectives training world_models agents rollout experiment storage evaluation run planning api cli __main__
 """.split()  # noqa: SIM905
 
 

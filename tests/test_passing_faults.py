@@ -122,6 +122,6 @@ def test_a_bucket_that_stays_busy_is_no_mistake(server, tmp_path):
     server.fault = lambda path: asked.append(path) or int((path.partition("always-")[2] or "404")[:3])
     variables = local_bucket(server.server_port, tmp_path)
     demonstrations = "Warmup.demonstrations_from = 'gs://runs/always-502.jsonl'"
-    printed = comap(demonstrations, tmp_path / "run", script=IN_A_BUCKET, environment=variables)
+    printed = comap(demonstrations, tmp_path / "run", script=IN_A_BUCKET, environment=variables, fresh=True)
     assert printed.split() == ["75"] * 4 + ["True", "True", "False"]
     assert asked.count(next(path for path in asked if "always-503" in path)) > 1

@@ -65,7 +65,7 @@ class _Random(Backbone):
 
 def _set_up(size: Size) -> tuple[Experiment, Prompts, _Random]:
     """Nothing is guessed, since what random weights write says nothing of how often a guess is right."""
-    runtime.start(1, None)
+    runtime.start()
     if jax.default_backend() == "cpu" and size != SMALL:
         raise RuntimeError("JAX finds no GPU or TPU.")
     workload, shape = size.workload, dataclasses.replace(preset(size.workload.model), vocabulary=size.vocabulary)

@@ -1,6 +1,7 @@
 """`comap train` with the world model off, for `benchmarks.online`. Its arguments are a seed and a count of steps."""
 
 import contextlib
+import dataclasses
 import json
 import sys
 import tempfile
@@ -15,6 +16,7 @@ from comap_jax.console import Console
 from comap_jax.experiment import configuration
 from comap_jax.run import loop
 from comap_jax.run.opening import open_run
+from comap_jax.settable import fixing
 from comap_jax.storage.workdir import Workdir
 
 # The run is stopped early in a long schedule, so that its learning rate is as good as constant, as TRL's is.
@@ -36,7 +38,6 @@ Rounds.steps = 10000
 Rounds.tasks = {routing.TASKS}
 Rounds.group_size = {routing.GROUP_SIZE}
 Rounds.learning_rate = {routing.LEARNING_RATE}
-Optimizer.warmup_share = 0.0
 Run.patience = None
 Prompting.policy_system = "{{instructions}}"
 Prompting.world_system = ""
@@ -74,7 +75,8 @@ class Stopwatch(Console):
 
 def main(seed: int, steps: int) -> dict[str, Any]:
     experiment, config = configuration.load([], [*SETTINGS.strip().splitlines(), f"Run.seed = {seed}"])
-    runtime.start(1, None)
+    experiment = dataclasses.replace(experiment, optimizer=fixing(experiment.optimizer, warmup_share=0.0))
+    runtime.start()
     watch = Stopwatch(steps)
     with tempfile.TemporaryDirectory() as folder, open_run(experiment, config, Workdir(folder), watch) as run:
         with contextlib.suppress(Enough):

@@ -33,9 +33,10 @@ from comap_jax.objectives.policy import ExpertAction, RefinedAction
 from comap_jax.objectives.world import NextState
 from comap_jax.run.context import RolloutContext
 from comap_jax.sampling.sampler import Batching
+from comap_jax.settable import fixing
 from comap_jax.training.trainer import Trainer
 
-OBJECTIVE = Objective((ExpertAction(1.0), RefinedAction(), NextState()))
+OBJECTIVE = Objective((ExpertAction(1.0), fixing(RefinedAction(), revisions_only=False), NextState()))
 
 
 def numbered_words(size: int) -> Tokenizer:
@@ -67,7 +68,7 @@ def experiment_of(workload: Workload, foresight: bool, slots: int, env: Env) -> 
     return Experiment(
         agent=Comap(tau_p=0.0, tau_q=1.0) if foresight else React(),
         env=env,
-        model=dataclasses.replace(model, rematerialise="nothing", scan=False),
+        model=fixing(dataclasses.replace(model, rematerialise="nothing"), scan=False),
         prompting=prompting,
         evaluation=Evaluation(temperature=workload.temperature, top_p=1.0),
         # Pieces of 18 tokens waste little of a 36-token message.

@@ -12,7 +12,7 @@ from launcher.options import Options
 
 #: Settings that name a file or a folder, and those that name a folder or a hub model.
 _FILES = re.compile(r"Env\.(data_dir|cache_dir|train_queries)|Warmup\.demonstrations_from")
-_MODELS = re.compile(r"Model\.(world_)?pretrained|(.+/)?(LocalModel|Embedder)\.name")
+_MODELS = re.compile(r"Model\.(world_)?pretrained|(.+/)?LocalModel\.name")
 _TAGGER = "https://github.com/explosion/spacy-models/releases/download/en_core_web_sm-3.8.0"
 
 

@@ -21,12 +21,13 @@ from comap_jax.rollout.episodes import Actor
 from comap_jax.rollout.imagination import Imagination
 from comap_jax.rollout.scheduler import Scheduler
 from comap_jax.sampling.requests import Completion
+from tests.parts import made
 from tests.scripted import Script
 from tests.wires import CUTS, Wires
 
 TASK = "blue green"
 TOKENIZER = train_tokenizer(CUTS)
-PROMPTS = Prompts(Prompting(policy_system="", world_system="", ask_ending="?"), TOKENIZER, "")
+PROMPTS = Prompts(made(Prompting, policy_system="", world_system="", ask_ending="?"), TOKENIZER, "")
 ACTOR = Actor(React(), PROMPTS, envs.Language(), Decoding(), 5, predict_actions=False, predicts_endings=True)
 
 
@@ -61,7 +62,7 @@ def run(job, world, calls=None, **terms):
 
 
 def play(world, calls=None, **settings):
-    return run(lambda slot, actor: actor.play(slot, TASK, ""), world, calls, agent=Planner(React(), **settings))
+    return run(lambda slot, actor: actor.play(slot, TASK, ""), world, calls, agent=made(Planner, React(), **settings))
 
 
 def practise(world, calls=None, check=False):
@@ -117,14 +118,14 @@ def test_practice_goes_on_unchecked_only_if_enough_of_the_checked_wins_held_up(s
     def run_all(jobs):
         return [run(lambda slot, _, job=job: job(slot), believing(TASK)) for job in jobs]
 
-    stored = Imagination(checked=0.5, least_held_up=0.7).episodes(ACTOR, tasks, "", run_all)
+    stored = made(Imagination, checked=0.5, least_held_up=0.7).episodes(ACTOR, tasks, "", run_all)
     logged = collection_metrics(stored, envs.Language(), Advantages())
     names = ("imagined_wins_checked", "imagined_wins_held_up", "imagined_episodes", "real_steps")
     assert [logged[name] for name in names] == [4, sound, imagined, 8]
 
 
 def test_exploring_plays_unlikely_actions_and_gives_no_policy_gradient():
-    collector = Planner(React(), exploration=1.0).collector
+    collector = made(Planner, React(), exploration=1.0).collector
     steps = [
         run(lambda slot, it, n=n: it.play(slot, TASK, str(n)), believing(TASK), agent=collector).steps[0]
         for n in range(12)

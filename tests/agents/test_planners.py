@@ -10,6 +10,7 @@ from comap_jax.agents.evoagent import EvoAgent
 from comap_jax.agents.proplay import ProPlay, reliability
 from comap_jax.evaluation.report.page import Exhibit, render
 from tests.evaluation.runs import result
+from tests.parts import made
 from tests.scripted import SOLUTION, Stage, in_turn, played
 
 GOAL = "Task: put onion in basket."
@@ -90,7 +91,7 @@ def test_the_controller_heads_for_each_subtask_and_a_time_out_or_the_plans_end_p
     first = "At pantry. It is shut.\nOpened pantry. You see onion.\nA dragon appears.\nThe end."
     plans = in_turn(first, "At sink. You see nothing.", "A new plan.")
     policy = planning(plans, in_turn("go sink", "go pantry", "open pantry"))
-    stage = Stage(bench, policy, agent=EvoAgent(depth=1, patience=2, reached_at=0.8), max_steps=6)
+    stage = Stage(bench, policy, agent=made(EvoAgent, depth=1, patience=2, reached_at=0.8), max_steps=6)
     steps = stage.play().steps
     assert [step.action.text for step in steps[:2]] == ["go pantry", "open pantry"]
     assert [step.note.text[:6] for step in steps] == ["At pan", "Opened", "A drag", "A drag", "At sin", "A new "]

@@ -11,6 +11,7 @@ from comap_jax.agents.search import ModelScorer
 from comap_jax.agents.thoughts import ChainOfThought, SelfConsistency, TreeOfThoughts
 from comap_jax.errors import UserError
 from comap_jax.evaluation.metrics import agent_metrics
+from tests.parts import made
 from tests.scripted import PROMPTING, Stage, in_turn, truthful
 
 
@@ -39,7 +40,9 @@ def test_a_thought_is_written_first_and_the_draft_reads_it(bench):
 
 def test_the_commonest_of_independent_decisions_wins(bench):
     seeds, answers = set(), in_turn("go sink", "go shelf", "go pantry", "Go  pantry", "go stove")
-    step = first_step(bench, SelfConsistency(React()), lambda _, request: seeds.add(request.seed) or answers())
+    step = first_step(
+        bench, made(SelfConsistency, agent=React()), lambda _, request: seeds.add(request.seed) or answers()
+    )
     assert (step.action.text, len(seeds)) == ("go pantry", 5)
 
 
@@ -50,7 +53,7 @@ def test_a_tree_of_thoughts_finds_a_plan_that_starts_poorly(bench, depth, action
     def policy(messages, request):
         return marks.get(tuple(messages[1::2]), "1") if "0 to 10" in messages[-1] else two_roads(messages, request)
 
-    stage = Stage(bench, policy, agent=TreeOfThoughts(candidates=2, depth=depth))
+    stage = Stage(bench, policy, agent=made(TreeOfThoughts, candidates=2, depth=depth))
     step = stage.play().steps[0]
     assert (step.action.text, step.search_steps, stage.world.heard) == (action, 0, [])
 
@@ -81,7 +84,7 @@ def test_a_models_scores_choose_among_imagined_lines(bench):
 def test_uct_spends_its_simulations_on_the_better_branch(bench):
     turns = in_turn("dance", "go pantry")
     follow = {"At pantry. It is shut.": "open pantry", "Opened pantry. You see onion.": "take onion"}
-    agent = Mcts(simulations=3, candidates=2, depth=4, exploration=0.1)
+    agent = made(Mcts, simulations=3, candidates=2, depth=4, exploration=0.1)
     stage = Stage(bench, lambda messages, _: follow.get(messages[-1]) or turns(), agent=agent)
     stage.play()
     tried = [messages[1::2] for messages in stage.world.heard]
@@ -98,7 +101,7 @@ def test_lats_searches_the_real_game_counts_it_and_reflects_on_failure(bench):
             return "No dancing."
         return "open pantry" if "After trying dance, you thought: No dancing." in messages[-1] else turns()
 
-    stage = Stage(bench, policy, agent=Lats(simulations=2, candidates=2))
+    stage = Stage(bench, policy, agent=made(Lats, simulations=2, candidates=2))
     episode = stage.play()
     assert episode.steps[0].observation.text == "At pantry. It is shut."
     assert stage.world.heard == []
@@ -111,7 +114,7 @@ def test_lats_searches_the_real_game_counts_it_and_reflects_on_failure(bench):
     ("agent", "answers", "action"),
     [
         (Verifier(), ("dance", "take onion", "go sink", "go stove"), "go sink"),
-        (Verifier(attempts=2), ("dance", "take onion", "go sink"), "dance"),
+        (made(Verifier, attempts=2), ("dance", "take onion", "go sink"), "dance"),
         (Verifier("rewrite"), ("dance", "sing"), "sing"),
         (Verifier("rewrite"), ("go sink", "sing"), "go sink"),
     ],

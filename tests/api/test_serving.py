@@ -181,7 +181,7 @@ def test_a_prediction_that_its_budget_cuts_says_so(run):
 def test_a_key_is_needed_beyond_loopback_and_is_checked(run, capsys, monkeypatch):
     monkeypatch.delenv("COMAP_API_KEY", raising=False)
     assert main(["serve", "nothing", "--host", "0.0.0.0"]) == 2 and "COMAP_API_KEY" in capsys.readouterr().err
-    with start("serve", run, "--port", 0, environment={"COMAP_API_KEY": "secret"}) as server:
+    with start("serve", run, "--port", 0, environment={"COMAP_API_KEY": "secret"}, fresh=True) as server:
         try:
             url = next(line for line in server.stderr if line.startswith("Serving")).split()[-1]
             chat = {"model": "agent", "messages": [OPENING]}

@@ -11,6 +11,8 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 
+from tests.cli.forking import Forked
+
 SMOKE = ["--config", "smoke"]
 MAIN = "from comap_jax.cli.main import main; sys.exit(main())"
 
@@ -33,15 +35,18 @@ def local_bucket(port, tmp_path):
     }
 
 
-def start(*arguments, script=MAIN, devices=1, environment=None):
+def start(*arguments, script=MAIN, devices=1, environment=None, fresh=False):
+    """A `fresh` interpreter reads every variable, has its own hash seed, and has pipes to read as it runs."""
     settings = {"JAX_NUM_CPU_DEVICES": str(devices), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
-    return subprocess.Popen(
-        [sys.executable, "-c", f"import sys\n{script}", *map(str, arguments)],
-        env=os.environ | settings | (environment or {}),
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        text=True,
+    script, words, variables = (
+        f"import sys\n{script}",
+        list(map(str, arguments)),
+        os.environ | settings | (environment or {}),
     )
+    if not fresh:
+        return Forked(script, words, variables)
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    return subprocess.Popen([sys.executable, "-c", script, *words], env=variables, text=True, **pipes)
 
 
 def finish(process, status=0, seconds=900):

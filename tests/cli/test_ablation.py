@@ -110,7 +110,7 @@ def test_every_packaged_ablation_is_another_experiment(base):
     [
         (["ablate", *SMOKE, "--variants", "sft_only", "no_reflektion"], "no_reflection"),
         (["ablate", *SMOKE, "--variants", "no_imagination"], "no_imagination changes nothing"),
-        (["ablate", "--config", "sokoban_tiny", "--variants", "unprivileged_teacher"], "changes nothing"),
+        (["ablate", "--config", "sokoban_tiny", "--variants", "no_foresight"], "changes nothing"),
         (["ablate", "--config", "sokoban_tiny", "--variants", "gigpo"], "gigpo: A policy-gradient baseline needs"),
         (["ablate", "--runs", "nowhere"], "holds no run"),
         (["report"], "Name the workdir"),

@@ -197,4 +197,4 @@ def test_every_round_is_scored_on_transitions_that_no_model_played(run):
 
 def test_help_imports_nothing_heavy():
     script = "from comap_jax.cli.main import main\ntry: main()\nfinally: print('jax' in sys.modules)"
-    assert comap("--help", script=script).endswith("False\n")
+    assert comap("--help", script=script, fresh=True).endswith("False\n")

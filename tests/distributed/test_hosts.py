@@ -106,7 +106,7 @@ def busy():
     raise UserError("Cannot read.") from urllib.error.HTTPError("", 503, "Busy", None, None)
 
 def play(arguments):
-    commands.runtime.start(1, arguments.distributed)
+    commands.runtime.start(arguments.distributed)
     hosts = Hosts()
     for seconds in (0, 5):
         print(hosts.each(lambda: time.sleep(seconds * hosts.index) or [hosts.index]), flush=True)

@@ -3,6 +3,7 @@ import pytest
 
 from comap_jax.errors import UserError
 from comap_jax.models.embedding import Embedder
+from tests.parts import made
 
 
 def test_embeddings_equal_transformers_mean_pooled(embedder):
@@ -19,4 +20,4 @@ def test_embeddings_equal_transformers_mean_pooled(embedder):
 def test_another_kind_of_model_is_refused(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "llama"}')
     with pytest.raises(UserError, match="BERT encoder"):
-        Embedder(str(tmp_path))("text")
+        made(Embedder, name=str(tmp_path))("text")

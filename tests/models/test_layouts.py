@@ -79,7 +79,7 @@ def test_transformers_reads_an_export_as_the_model_that_it_saved(saved, tmp_path
 @pytest.mark.slow
 def test_eight_devices_give_the_gradients_of_one(saved):
     model, variables = models.load_pretrained(saved[0])
-    mesh, rows = Mesh(2, 2, 2).build(jax.devices()), TOKENS[:, :128].reshape(4, 64)
+    mesh, rows = Mesh(2, 2).build(jax.devices()), TOKENS[:, :128].reshape(4, 64)
     sharded = model.clone(execution=Execution(True, "layers", mesh=mesh))
     placed = pretrained.load_params(saved[0], sharded, "float32", functools.partial(sharding.of_weights, mesh=mesh))
     if model.shape.experts == 6:

@@ -19,6 +19,7 @@ from comap_jax.objectives.world import NextState, SelfDistillation
 from comap_jax.training.step import TrainState, gradients_of
 from tests.bench import EVERY_TERM, randomised
 from tests.objectives.reference import read
+from tests.parts import made
 
 
 def kl(p, q):
@@ -101,7 +102,7 @@ def test_the_trainer_agrees_with_the_sampler_on_log_probabilities_and_p(bench, g
 def test_the_world_model_learns_executed_actions_and_only_its_teacher_sees_the_outcome(bench):
     episode = bench.episodes[0]
     assert any(step.revised for step in episode.steps)
-    (examples,) = bench.examples(Objective((NextState(probes=False), SelfDistillation())), [episode])
+    (examples,) = bench.examples(Objective((made(NextState, probes=False), SelfDistillation())), [episode])
     for step, ((_, real), (_, distilled)) in zip(episode.steps, examples, strict=True):
         assert bench.tokenizer.decode(flatten(real.prompt)).endswith(
             f"{bench.tokenizer.decode(bench.prompts.body(step.action))}<|end|>"

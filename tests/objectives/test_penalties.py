@@ -16,7 +16,7 @@ PLAIN, PENALTY = Objective((NextState(),)), FisherPenalty(0.5)
 
 @pytest.mark.slow
 def test_a_weight_is_pulled_back_by_its_squared_gradient_on_the_past(bench):
-    model = bench.model.clone(execution=Execution(mesh=Mesh(1, 1, 1).build(jax.devices()[:1])))
+    model = bench.model.clone(execution=Execution(mesh=Mesh(1, 1).build(jax.devices()[:1])))
     plain, held = (Trainer(model, Objective(PLAIN.terms, penalties=own), optax.sgd(1.0)) for own in ((), (PENALTY,)))
 
     def descent(trainer, state):

@@ -15,6 +15,7 @@ from comap_jax.rollout import moves
 from comap_jax.rollout.labeler import Labeling
 from comap_jax.sampling.sampler import Batching
 from tests.bench import EVERY_TERM, assert_trees_close, household
+from tests.parts import made
 
 
 class Plain(envs.Environment):
@@ -122,7 +123,11 @@ def test_without_snapshots_only_executed_drafts_are_gated(bench):
 def test_two_branch_labels_name_the_better_action(bench):
     best = moves.demonstrate(household(), bench.tasks[0], 20, 0.0, "").turns[0][0]
     episode = scripted(
-        bench, [("fly", "", None), (best, "", None)], expert=True, max_steps=20, settings=Labeling(expert_takeover=0.0)
+        bench,
+        [("fly", "", None), (best, "", None)],
+        expert=True,
+        max_steps=20,
+        settings=made(Labeling, expert_takeover=0.0),
     )
     assert [(step.revise_label, step.target.text) for step in episode.steps] == [(1, best), (0, best)]
     assert episode.expert_queries > 2
@@ -134,7 +139,7 @@ def test_the_agent_sees_a_real_outcome_only_when_told_to_act_on_gated_states(ben
             return super().step("go sink")
 
     def first_step(act):
-        supervision = bench.supervision(settings=Labeling(act_on_gated_states=act))
+        supervision = bench.supervision(settings=made(Labeling, act_on_gated_states=act))
         return bench.play(bench.tasks[:1], Surprising, supervision=supervision)[0].steps[0]
 
     blind, told = first_step(False), first_step(True)

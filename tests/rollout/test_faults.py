@@ -15,7 +15,7 @@ RUBBISH = {
     "half a character": (lambda env: envs.Observation("\ud800"), "valid Unicode"),
     "too long": (lambda env: envs.Observation("a" * 5_000_000), "at most"),
     "no number": (lambda env: envs.Observation("At sink.", reward=float("nan")), "finite"),
-    "a leak": (lambda env: vars(env).update(leak=b"x" * 300_000_000) or envs.Observation("Fine."), "Env.memory_gb"),
+    "a leak": (lambda env: vars(env).update(leak=b"x" * 300_000_000) or envs.Observation("Fine."), "over its limit"),
 }
 
 

@@ -24,6 +24,7 @@ from comap_jax.rollout.foresight import Outlooks
 from comap_jax.rollout.labeler import Labeling
 from comap_jax.training.step import TrainState, gradients_of
 from tests.bench import PROMPTING
+from tests.parts import made
 from tests.wires import Wires
 
 ACTIONS = ("go sink", "go shelf", "go", "look", "take mug now")
@@ -131,7 +132,7 @@ def test_a_listed_action_that_would_be_cut_is_refused(bench):
 
 def labelled(bench, prompts, game, task, size=4, **labeling):
     outlooks = Outlooks(envs.Language(), 2)
-    supervision = bench.supervision(settings=Labeling(**labeling), outlooks=outlooks)
+    supervision = bench.supervision(settings=made(Labeling, **labeling), outlooks=outlooks)
     return outlooks.labelled(played(bench, prompts, game, [task] * size, supervision=supervision), prompts, task)
 
 

@@ -20,6 +20,7 @@ from comap_jax.rollout import labels
 from comap_jax.rollout.episodes import Actor
 from comap_jax.rollout.labeler import Labeling, Supervision
 from comap_jax.rollout.scheduler import Scheduler
+from tests.parts import made
 from tests.scripted import PROMPTING, Script, Stage
 from tests.wires import Wires
 
@@ -94,12 +95,12 @@ def examples(bench, term, episode):
 def test_a_probed_correction_trains_the_refiner_though_it_was_never_played_and_the_episode_failed(bench):
     episode = play(bench, "cut green?cut red")
     assert not episode.success and labelled(episode) == [[(1, "cut red")]]
-    assert [target for _, target in examples(bench, RefinedAction(revisions_only=True), episode)] == ["cut red<|end|>"]
+    assert [target for _, target in examples(bench, RefinedAction(), episode)] == ["cut red<|end|>"]
 
 
 def test_the_refiner_learns_to_keep_a_good_draft_after_a_false_alarm(bench):
     (episode,) = labels.by_group([play(bench, "cut red?cut green", "cut blue")], envs.Language())
-    ((prompt, target),) = examples(bench, RefinedAction(revisions_only=True), episode)
+    ((prompt, target),) = examples(bench, RefinedAction(), episode)
     assert "The alarm rings." in prompt and target == "cut red<|end|>"
 
 
@@ -118,7 +119,7 @@ def test_two_branches_are_played_out_by_the_policy(bench, decision, policy, labe
 
 
 def test_the_papers_warm_up_stays_on_the_demonstration_and_keeps_a_draft_that_ends_no_worse(bench):
-    options = {"expert": True, "settings": Labeling(continuation="policy")}
+    options = {"expert": True, "settings": made(Labeling, continuation="policy")}
     for policy, label in ((reads_the_note, (1, "cut red")), (lambda *_: "cut green", (0, "wait"))):
         episode = play(bench, "wait", "wait", "wait", policy=policy, **options)
         assert [step.action.text for step in episode.steps] == ["cut red", "cut blue"]
@@ -130,7 +131,7 @@ def test_the_papers_warm_up_stays_on_the_demonstration_and_keeps_a_draft_that_en
     [
         {"settings": Labeling(branches=2)},
         {"expert": True},
-        {"expert": True, "settings": Labeling(continuation="policy")},
+        {"expert": True, "settings": made(Labeling, continuation="policy")},
     ],
 )
 def test_every_real_step_and_expert_query_is_counted(bench, options):

@@ -15,6 +15,7 @@ from comap_jax.rollout.postprocessing.prediction_samples import PredictionSample
 from comap_jax.rollout.postprocessing.protocol import Setting
 from comap_jax.rollout.postprocessing.selection import Selection
 from comap_jax.rollout.postprocessing.synthesis import Synthesis
+from tests.parts import made
 from tests.scripted import SOLUTION, Stage, in_turn, played, truthful
 
 
@@ -54,7 +55,7 @@ def test_nothing_is_synthesised_for_a_solved_task_or_kept_of_a_failed_dream(benc
     stage = Stage(bench, in_turn(*SOLUTION), agent=React())
     for postprocessor, episode in (
         (Synthesis(), played(bench, *SOLUTION)),
-        (Synthesis(steps=4), played(bench, "dance")),
+        (made(Synthesis, steps=4), played(bench, "dance")),
     ):
         assert processed(stage, postprocessor, episode) == [episode]
 
@@ -62,13 +63,13 @@ def test_nothing_is_synthesised_for_a_solved_task_or_kept_of_a_failed_dream(benc
 @pytest.mark.parametrize(("mark", "kept"), [("9", 2), ("3", 1)])
 def test_the_policy_judges_a_dream_where_the_language_cannot(bench, mark, kept):
     stage = Stage(bench, in_turn("go sink", mark), agent=React(), language=CallLanguage())
-    assert len(processed(stage, Synthesis(steps=1), played(bench, "dance"))) == kept
+    assert len(processed(stage, made(Synthesis, steps=1), played(bench, "dance"))) == kept
 
 
 def test_guesses_near_in_meaning_are_pushed_up_and_the_rest_down(bench, embedder):
     guesses = ("It will be closed. Outcome: At the pantry. It is shut!", "A dragon appears.")
     stage, hard = Stage(bench, None, in_turn(*guesses)), played(bench, "go pantry", world=in_turn("Boom."))
-    (episode,) = processed(stage, PredictionSamples(group_size=2), hard)
+    (episode,) = processed(stage, made(PredictionSamples, group_size=2), hard)
     assert schema.decode(schema.encode(episode), "").steps[0].guess_rewards == (1, 0)
     found = examples(stage, PredictionGradient(), [episode])
     assert [(bench.tokenizer.decode(it.tokens[:-1]), round(it.value)) for it in found] == [
@@ -80,7 +81,9 @@ def test_guesses_near_in_meaning_are_pushed_up_and_the_rest_down(bench, embedder
 
 @pytest.mark.parametrize(("keep_easy", "guessed"), [(0.0, 0), (1.0, 5)])
 def test_transitions_that_are_already_predicted_are_filtered_out(bench, embedder, keep_easy, guessed):
-    (episode,) = processed(Stage(bench), PredictionSamples(group_size=2, keep_easy=keep_easy), played(bench, *SOLUTION))
+    (episode,) = processed(
+        Stage(bench), made(PredictionSamples, group_size=2, keep_easy=keep_easy), played(bench, *SOLUTION)
+    )
     assert sum(bool(step.guesses) for step in episode.steps) == guessed
 
 
@@ -98,7 +101,9 @@ def test_a_customers_reply_is_rewarded_by_its_meaning(bench, embedder):
         step = dataclasses.replace(
             episode.steps[0], action=prompts.action(action), observation=prompts.observation(real)
         )
-        (episode,) = processed(stage, PredictionSamples(group_size=2), dataclasses.replace(episode, steps=(step,)))
+        (episode,) = processed(
+            stage, made(PredictionSamples, group_size=2), dataclasses.replace(episode, steps=(step,))
+        )
         return episode.steps[0].guess_rewards
 
     assert rewards(say("Shall I cancel it?")) == (1, 0)
@@ -120,7 +125,7 @@ def test_selection_prefers_a_subtask_that_bears_on_the_task_and_wastes_no_step(b
     stage, episode = Stage(bench, None, world), played(bench, "go pantry", second, world=world)
     note = as_note(next(stage.actor.prompts.replay(episode))[0], subtask)
     episode = dataclasses.replace(episode, steps=tuple(dataclasses.replace(it, note=note) for it in episode.steps))
-    (episode,) = processed(stage, Selection(threshold=0.5, decay=0), episode)
+    (episode,) = processed(stage, made(Selection, threshold=0.5, decay=0), episode)
     assert bool(episode.steps[0].priority) == kept
 
 
@@ -131,7 +136,7 @@ def test_selection_keeps_surprising_transitions_of_useful_subtasks_and_relaxes(b
     stage = Stage(bench, None, world)
 
     def priorities(episode, number):
-        (episode,) = processed(stage, Selection(threshold=0.7, decay=0.1), episode, number)
+        (episode,) = processed(stage, made(Selection, threshold=0.7, decay=0.1), episode, number)
         kept = [step.priority for step in episode.steps if step.priority]
         assert [example.weight for example in examples(stage, NextState(), [episode])] == kept
         return [round(step.priority, 2) for step in episode.steps]

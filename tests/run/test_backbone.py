@@ -23,7 +23,7 @@ def test_each_role_samples_from_the_model_that_it_trains(bench, tmp_path):
     sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4, "num_key_value_heads": 2}
     settings = transformers.Qwen3Config(**sizes, head_dim=8, num_hidden_layers=2, vocab_size=512)
     transformers.Qwen3ForCausalLM(settings).save_pretrained(tmp_path)
-    backbone = Backbone(Model(str(tmp_path), lora=Lora()), bench.tokenizer, Mesh(2, 2, 2).build())
+    backbone = Backbone(Model(str(tmp_path), lora=Lora()), bench.tokenizer, Mesh(2, 2).build())
     assert backbone.frozen["params"]["layers"]["up"]["kernel"].addressable_shards[0].data.shape == (2, 24, 16)
     initial = backbone.initial_weights(0)["policy"]
     weights = {"policy": randomised(initial, 0), "world_model": randomised(initial, 1)}
@@ -45,7 +45,7 @@ def test_flops_are_six_for_each_weight_and_token_when_all_are_trained(bench):
 @needs_a_compiler
 def test_with_no_compiler_a_cpu_uses_xla_and_asking_for_the_kernels_says_why_not(bench, monkeypatch):
     def attention(wanted):
-        mesh = Mesh(1, 1, 1).build(jax.devices()[:1])
+        mesh = Mesh(1, 1).build(jax.devices()[:1])
         return Backbone(Model(attention=wanted), bench.tokenizer, mesh, bench.model.shape).model.execution.attention
 
     assert attention("auto") == "cpu"

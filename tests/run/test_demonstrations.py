@@ -22,10 +22,11 @@ from comap_jax.rollout.near_misses import NearMisses
 from comap_jax.run.context import RolloutContext
 from comap_jax.run.demonstrations import Demonstrations
 from examples.guessing import Guessing
+from tests.parts import made
 
 
 def demonstrated(bench, make_env, count, model=Model(), **warmup):  # noqa: B008
-    experiment = Experiment(env=Env(workers=0, max_steps=6), model=model, warmup=Warmup(**warmup))
+    experiment = Experiment(env=Env(workers=0, max_steps=6), model=model, warmup=made(Warmup, **warmup))
     with RolloutContext(experiment, make_env) as context:
         source = Demonstrations(context)
         job = source.job(bench.prompts)
@@ -45,7 +46,7 @@ def test_a_rehearsed_slip_teaches_reflection_to_give_the_experts_action(bench):
     slips = [step for step in steps if step.action != step.expert]
     assert 0 < len(slips) < len(steps)
     assert [e.value for e in scored(bench, Revise(), episodes)] == [step.action != step.expert for step in steps]
-    refined = scored(bench, RefinedAction(revisions_only=True), episodes)
+    refined = scored(bench, RefinedAction(), episodes)
     assert [example.tokens for example in refined] == [step.expert.ids for step in slips]
     assert not scored(bench, Revise(predictions_only=True), episodes)
     assert not scored(bench, Revise(), demonstrated(bench, many_tasks, 12, mistake_rate=0.4))

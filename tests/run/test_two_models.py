@@ -21,8 +21,6 @@ from tests.cli.running import SMOKE, comap, finish, start, wait_until, weights
 from tests.models.test_layouts import MIXTURE
 from tests.models.test_pretrained import add_tokenizer, save_random
 
-APART = ["--set", "Warmup.share_weights = False"]
-
 
 def sets(*bindings):
     return [word for binding in bindings for word in ("--set", binding)]
@@ -43,7 +41,7 @@ def predictions(source, episode):
 @pytest.mark.slow
 def test_two_presets_train_resume_and_export(tmp_path):
     whole, stopped, exported = (tmp_path / name for name in ("whole", "stopped", "exported"))
-    arguments = ["train", *SMOKE, *APART, *sets('Model.preset = "mini"', 'Model.world_preset = "micro"')]
+    arguments = ["train", *SMOKE, *sets('Model.preset = "mini"', 'Model.world_preset = "micro"')]
     comap(*arguments, "--workdir", whole)
     process = start(*arguments, *sets("Run.checkpoint_seconds = 0", "Run.log_steps = 1"), "--workdir", stopped)
     wait_until(lambda: any(stopped.glob("checkpoints/step_0_update_?")), process)
@@ -73,7 +71,7 @@ def test_lora_trains_a_mixture_beside_a_dense_world_model_and_peft_reads_both(tm
     phrases = ("policy_system = ''", "world_system = ''")
     sizes = sets("Packing.row_length = 512", *(f"Prompting.{it}" for it in (*budgets, *phrases)))
     short = sets("Warmup.epochs = 1", "Warmup.demonstrations = 8", "Env.max_steps = 3")
-    comap("train", *SMOKE, *APART, *models, *sizes, *short, "--workdir", run := tmp_path / "run")
+    comap("train", *SMOKE, *models, *sizes, *short, "--workdir", run := tmp_path / "run")
     for name, options in (("adapters", []), ("merged", ["--merge"])):
         assert main(["export", str(run), "--output", str(tmp_path / name), *options]) == 0
     tokens, load = torch.arange(20)[None], transformers.AutoModelForCausalLM.from_pretrained
@@ -96,8 +94,8 @@ def test_lora_trains_a_mixture_beside_a_dense_world_model_and_peft_reads_both(tm
 
 
 def test_what_two_models_cannot_share_is_refused(tmp_path):
-    with pytest.raises(comap_jax.UserError, match=r"Warmup\.share_weights = False"):
-        configuration.load(["smoke"], ['Model.world_preset = "mini"'])
+    with pytest.raises(comap_jax.UserError, match=r"rules out Model\.share_weights"):
+        configuration.load(["smoke"], ['Model.world_preset = "mini"', "Model.share_weights = True"])
     with pytest.raises(comap_jax.UserError, match="goes with"):
         configuration.load(["alfworld_qwen3_4b"], ['Model.world_preset = "mini"'])
     one, other = (checkpoint(tmp_path / str(seed), "qwen3", seed) for seed in (0, 1))

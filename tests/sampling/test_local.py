@@ -5,6 +5,7 @@ import transformers
 
 from comap_jax.errors import UserError
 from comap_jax.sampling.local import LocalModel
+from tests.parts import made
 
 torch = pytest.importorskip("torch", reason="transformers, the oracle, needs torch")
 
@@ -82,6 +83,6 @@ def test_smollm2_stops_where_transformers_does(smollm2, tokenizer):
 def test_bad_settings_are_refused(tmp_path):
     for wrong in ({"max_tokens": 0}, {"context_length": 300}, {"temperature": -1}):
         with pytest.raises(UserError, match=next(iter(wrong))):
-            LocalModel(**wrong)
+            made(LocalModel, **wrong)
     with pytest.raises(UserError, match="does not exist"):
         LocalModel(str(tmp_path / "absent")).reply(dialogue("Be brief.", "Hi"))

@@ -62,7 +62,7 @@ def check(model, variables, request, completion):
 @pytest.mark.parametrize(("as_on_a_tpu", "burst"), [(False, 1), (True, 1), (True, 3)])
 def test_cached_equals_uncached_through_branches_rewinds_and_new_episodes(bench, sampler, as_on_a_tpu, burst):
     if as_on_a_tpu:
-        mesh = Mesh(1, 1, 2).build(jax.devices()[:2])
+        mesh = Mesh(1, 2).build(jax.devices()[:2])
         model = bench.model.clone(execution=Execution(scan=True, mesh=mesh))
         batching = dataclasses.replace(BATCHING, burst=burst)
         sampler = Sampler(model, sharding.place(bench.weights["policy"], mesh), batching, 192)
@@ -82,7 +82,7 @@ def test_cached_equals_uncached_through_branches_rewinds_and_new_episodes(bench,
 @pytest.fixture(scope="module", params=["blocks", CPU_KERNELS])
 def adapted(bench, request):
     """A backbone whose roles differ in their adapters, and each role's variables."""
-    backbone = Backbone(Model(), bench.tokenizer, Mesh(1, 1, 1).build(jax.devices()[:1]), bench.model.shape)
+    backbone = Backbone(Model(), bench.tokenizer, Mesh(1, 1).build(jax.devices()[:1]), bench.model.shape)
     model = bench.model.clone(lora=Lora(2, dropout=0.0), execution=Execution(attention=request.param))
     backbone.sampling_model = model
     adapters = jax.jit(functools.partial(initial_variables, model))(jax.random.key(0))["lora"]

@@ -38,7 +38,9 @@ def test_a_run_falls_back_and_survives_a_full_disk_and_still_ends_the_same(run, 
     flip_a_bit(file := largest(copy / "checkpoints" / "round_1"))
     limited = f"import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (60_000, 60_000))\n{MAIN}"
     no_cache_writes = {"JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "1000", "PYTHONDONTWRITEBYTECODE": "1"}
-    _, said = finish(start("train", "--workdir", copy, script=limited, environment=no_cache_writes), status=2)
+    _, said = finish(
+        start("train", "--workdir", copy, script=limited, environment=no_cache_writes, fresh=True), status=2
+    )
     assert f"{file} is damaged" in said and "Make room, and the same command resumes" in said
     comap("train", "--workdir", copy)
     assert_trees_close(weights(copy, "round_1"), weights(run, "round_1"), 0)

@@ -26,7 +26,7 @@ SOME_TERMS = Objective((ExpertAction(), PolicyGradient(), Revise(), NextState(),
 
 
 def mesh(*sizes):
-    return Mesh(*sizes).build(jax.devices()[: np.prod(sizes)])
+    return Mesh(*sizes[1:]).build(jax.devices()[: np.prod(sizes)])
 
 
 @pytest.fixture(scope="module")

@@ -8,6 +8,7 @@ from comap_jax.agents.react import React
 from comap_jax.evaluation.metrics import world_model_metrics
 from comap_jax.world_models.atoms import as_atom, as_text, things_in
 from comap_jax.world_models.code import CodeWorldModel
+from tests.parts import made
 from tests.scripted import SOLUTION, Stage, in_turn, played
 
 GO = "(:action go-x :parameters (?p) :effect (and (forall (?q) (when (at-x ?q) (not (at-x ?q)))) (at-x ?p)))"
@@ -17,7 +18,9 @@ TAKE = """Here: ```(:action take-x :parameters (?i ?p) :precondition (and (at-x 
 
 
 def learnt(bench, writer, attempts=3):
-    stage = Stage(bench, writer, None, agent=React(), world_model=CodeWorldModel(attempts), predict_actions=True)
+    stage = Stage(
+        bench, writer, None, agent=React(), world_model=made(CodeWorldModel, attempts=attempts), predict_actions=True
+    )
     return stage, stage.learn(played(bench, "take onion", *SOLUTION))["world_model"]
 
 
@@ -57,7 +60,7 @@ def test_the_engine_runs_the_domain_with_no_model(bench):
 def test_tree_search_runs_over_it(bench):
     stage, _ = learnt(bench, repairing)
     stage.policy.answer = in_turn("take onion", "go pantry")
-    stage.actor = dataclasses.replace(stage.actor, agent=Mcts(candidates=2))
+    stage.actor = dataclasses.replace(stage.actor, agent=made(Mcts, candidates=2))
     assert stage.play().steps[0].action.text == "go pantry"
 
 

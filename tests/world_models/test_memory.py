@@ -4,6 +4,7 @@ import pytest
 
 from comap_jax.agents.react import React
 from comap_jax.world_models.memory import MemoryWorldModel
+from tests.parts import made
 from tests.scripted import PROMPTING, SOLUTION, Stage, in_turn, played
 
 
@@ -13,7 +14,9 @@ def copying(messages, _):
 
 
 def remembering(bench, policy, **settings):
-    return Stage(bench, policy, copying, agent=React(), world_model=MemoryWorldModel(**settings), predict_actions=True)
+    return Stage(
+        bench, policy, copying, agent=React(), world_model=made(MemoryWorldModel, **settings), predict_actions=True
+    )
 
 
 def test_the_likest_remembered_actions_are_shown_last(bench):
@@ -73,6 +76,6 @@ def test_a_mismatch_writes_a_rule_whose_evidence_follows_later_predictions(bench
     stage.play()
     assert "Rule: Doors are shut." in stage.world.heard[-1][-1] and len(stage.world.heard[-1]) == 2
 
-    stage.actor = dataclasses.replace(stage.actor, world_model=MemoryWorldModel(new_rules=0))
+    stage.actor = dataclasses.replace(stage.actor, world_model=made(MemoryWorldModel, new_rules=0))
     assert set(rules(wrong).values()) == {2}
     assert rules(wrong, wrong) == {}

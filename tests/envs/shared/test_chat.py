@@ -15,6 +15,7 @@ import pytest
 from comap_jax.envs.shared import chat
 from comap_jax.envs.shared.chat import Endpoint
 from comap_jax.errors import UserError
+from tests.parts import made
 
 pytest.importorskip("openai", reason="the endpoint extra is not installed")
 
@@ -85,7 +86,7 @@ def mock(monkeypatch):
 def test_a_request_carries_the_settings_and_the_key(mock, monkeypatch):
     monkeypatch.setenv("MOCK_KEY", "sesame")
     mock.script = [completion("<think>Blue?\nNo.</think>\nRed"), completion(None)]
-    endpoint = Endpoint(mock.url, "m", key_variable="MOCK_KEY", temperature=0.5, max_tokens=7)
+    endpoint = made(Endpoint, mock.url, "m", key_variable="MOCK_KEY", temperature=0.5, max_tokens=7)
     assert [endpoint.reply(HELLO, seed=3), endpoint.reply(HELLO)] == ["Red", ""]
     body = {"model": "m", "messages": HELLO, "temperature": 0.5, "max_tokens": 7, "seed": 3}
     body["chat_template_kwargs"] = {"enable_thinking": False}
@@ -128,14 +129,14 @@ def test_a_wrong_value_and_a_field_that_the_user_gave_are_not_replaced(mock):
 
 def test_faults_that_may_pass_are_retried(mock):
     mock.script = [DROP, (429, {}), (503, {}), completion("Red")]
-    assert Endpoint(mock.url, "m", retries=3).reply(HELLO) == "Red"
+    assert made(Endpoint, mock.url, "m", retries=3).reply(HELLO) == "Red"
 
 
 @pytest.mark.parametrize("fault", [(500, {}), (429, {}), (408, {}), DROP, HANG], ids=str)
 def test_they_end_in_a_connection_error(mock, fault):
     mock.script = [fault, fault, completion("Too late")]
     with pytest.raises(ConnectionError, match="failed 2 times"):
-        Endpoint(mock.url, "m", retries=1, timeout=1.0 if fault == HANG else 30.0).reply(HELLO)
+        made(Endpoint, mock.url, "m", retries=1, timeout=1.0 if fault == HANG else 30.0).reply(HELLO)
     assert len(mock.requests) == 2
 
 
@@ -151,7 +152,7 @@ def test_a_wrong_setting_is_named_and_not_retried(mock, reply, cause):
 def test_bad_settings_are_refused(mock, monkeypatch):
     for wrong in ({"url": ""}, {"model": ""}, {"timeout": 0}, {"retries": -1}, {"max_tokens": 0}, {"temperature": -1}):
         with pytest.raises(UserError, match=next(iter(wrong))):
-            Endpoint(**{"url": mock.url, "model": "m"} | wrong)
+            made(Endpoint, **{"url": mock.url, "model": "m"} | wrong)
     for text in ("", "[]", "{'seed': 1}"):
         with pytest.raises(UserError, match="JSON object"):
             Endpoint(mock.url, "m", extra_body=text)
@@ -169,7 +170,7 @@ def test_only_a_model_can_play_a_part():
 
 def test_replies_are_remembered_and_faults_are_not(mock):
     mock.script = [(500, {}), completion("Red"), completion("Blue"), completion("Green")]
-    endpoint = Endpoint(mock.url, "m", retries=0)
+    endpoint = made(Endpoint, mock.url, "m", retries=0)
     with pytest.raises(ConnectionError):
         chat.ask(endpoint, ("user", "a"), seed=0)
     asked = [("a", 0), ("b", 0), ("a", 0), ("a", 1)]
