@@ -26,6 +26,7 @@ from tests.bench import PROMPTING, household
 from tests.conftest import qwen3_template
 from tests.data.test_prompts import TURNS, assert_prompts_are_the_official_ones, played
 from tests.objectives.reference import read
+from tests.parts import made
 
 THOUGHT = "The mug is on the desk, so go back."
 SETTINGS = Prompting(policy_system="Play.", thought_tokens=16, think_block=True)
@@ -115,7 +116,7 @@ def test_only_the_policy_may_read_earlier_thoughts(bench, keep):
     [
         (React(), {"thought_tokens": 5}),
         (Comap(tau_p=0.0, tau_q=0.0), {"thought_tokens": 5, "keep_thoughts": True}),
-        (ChainOfThought("Why?"), {"note_tokens": 32, "context_length": 128}),
+        (made(ChainOfThought, question="Why?"), {"note_tokens": 32, "context_length": 128}),
     ],
 )
 def test_the_policy_gradient_scores_what_was_sampled_as_it_was_sampled(bench, agent, changes):

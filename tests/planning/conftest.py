@@ -8,6 +8,7 @@ from comap_jax.models.config import Architecture
 from comap_jax.planning.plan import Estimator
 from comap_jax.planning.topologies import Topology
 from comap_jax.planning.workload import Workload
+from comap_jax.settable import fixing
 
 SHAPE = Architecture(2, 256, 768, 4, 2, 128, vocabulary=4864)
 
@@ -22,8 +23,9 @@ def planner(tmp_path_factory):
     small = [f"Model.pretrained = '{folder}'", "Mesh.tensor = 2", "Packing.row_length = 2048"]
     small += ["Warmup.terms = [@NextState()]", "Rounds.terms = [@NextState(), @SelfDistillation()]"]
 
-    def build(*bindings):
+    def build(*bindings, scan=None):
         experiment, _ = configuration.load(["alfworld_qwen3_4b"], [*small, *bindings], default="")
+        experiment = dataclasses.replace(experiment, model=fixing(experiment.model, scan=scan))
         return Estimator(experiment, Topology.named("v5e-4"), Workload())
 
     return build

@@ -62,7 +62,7 @@ def test_the_count_of_flops_equals_xlas_own_where_there_is_no_loop(chips):
 
 @pytest.mark.slow
 def test_a_scanned_step_counts_as_the_unrolled_one_does(planner, scanned):
-    assert tally(scanned).flops == pytest.approx(tally(planner("Model.scan = False")).flops, rel=0.05)
+    assert tally(scanned).flops == pytest.approx(tally(planner(scan=False)).flops, rel=0.05)
 
 
 @pytest.mark.slow
