@@ -11,7 +11,7 @@ ALTERNATIVES = 6
 def choose(
     logits: Float[Array, "lanes vocabulary"],
     temperature: Lanes,
-    top_p: Lanes | None,
+    top_p: Lanes,
     uniform: Lanes,
     forced: Int[Array, " lanes"] | int = -1,
 ) -> tuple[Int[Array, " lanes"], Lanes]:
@@ -24,9 +24,7 @@ def choose(
     best = logits.argmax(-1)
 
     def draw() -> Array:
-        probs = jnp.exp(log_probs)
-        if top_p is not None:
-            probs = jax.lax.cond((top_p < 1).any(), _nucleus, lambda all_probs, _: all_probs, probs, top_p)
+        probs = jax.lax.cond((top_p < 1).any(), _nucleus, lambda all_probs, _: all_probs, jnp.exp(log_probs), top_p)
         cumulative = probs.cumsum(-1)
         reached = (cumulative > uniform[:, None] * cumulative[:, -1:]) & (probs > 0)
         return jnp.where((temperature > 0) & reached.any(-1), reached.argmax(-1), best)

@@ -92,26 +92,15 @@ def _read(model: qwen3.Qwen3, adapters: int, variables: qwen3.Variables, cache: 
 def _write(
     model: qwen3.Qwen3, adapters: int, variables: qwen3.Variables, cache: Cache, lanes: Lanes
 ) -> tuple[Cache, Written]:
-    """The token chosen after each one read.
-
-    Top-p is costly, so it applies to the first alone: a request that needs it has no guesses checked.
-    """
+    """Each lane reads one token, and chooses the next."""
     hidden, cache = _forward(model, adapters, variables, cache, lanes)
-    (count, width), whole, real = hidden.shape[:2], jnp.asarray(lanes.whole), jnp.asarray(lanes.real)
-    logits = qwen3.token_logits(hidden, qwen3.unembedding(variables), model.token_count, model.execution.native)
-    forced, uniform = whole[:, TOKENS + width :], real[:, UNIFORMS:]
-    chosen = [
-        x[:, None] for x in choose(logits[:, 0], real[:, TEMPERATURE], real[:, TOP_P], uniform[:, 0], forced[:, 0])
-    ]
-    if width > 1:
-        temperature = jnp.repeat(real[:, TEMPERATURE] * (whole[:, COUNT] > 1), width - 1)
-        flat = logits[:, 1:].reshape(len(temperature), -1)
-        later = choose(flat, temperature, None, uniform[:, 1:].ravel(), forced[:, 1:].ravel())
-        chosen = [jnp.concatenate([first, x.reshape(count, -1)], 1) for first, x in zip(chosen, later, strict=True)]
+    count, whole, real = len(hidden), jnp.asarray(lanes.whole), jnp.asarray(lanes.real)
+    logits = qwen3.token_logits(hidden, qwen3.unembedding(variables), model.token_count, model.execution.native)[:, 0]
+    tokens, log_probs = choose(logits, real[:, TEMPERATURE], real[:, TOP_P], real[:, UNIFORMS], whole[:, TOKENS + 1])
     p = jax.nn.sigmoid(qwen3.revise_logit(hidden[:, 0], variables["head"]))
     nothing = jnp.zeros((count, ALTERNATIVES), jnp.int32), jnp.zeros((count, ALTERNATIVES))
-    alternatives = jax.lax.cond(whole[:, WANTS_ALTERNATIVES].any(), likeliest, lambda _: nothing, logits[:, 0])
-    return cache, Written(chosen[0], chosen[1], p, alternatives, logits[:, 0])
+    alternatives = jax.lax.cond(whole[:, WANTS_ALTERNATIVES].any(), likeliest, lambda _: nothing, logits)
+    return cache, Written(tokens[:, None], log_probs[:, None], p, alternatives, logits)
 
 
 def _burst(

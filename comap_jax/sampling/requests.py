@@ -2,11 +2,10 @@
 
 import dataclasses
 import random
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 
 from comap_jax.models.tokenizer import Tokens
 from comap_jax.sampling.pages import Page, spelt
-from comap_jax.sampling.speculation import Guesser
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,8 +23,6 @@ class Request:
     forced: Tokens = ()
     #: Also return the likeliest tokens at each position.
     alternatives: bool = False
-    #: What the completion is likely to resemble. With None, nothing is guessed. It never changes the result.
-    expected: Tokens | None = None
     #: Whose adapters to use, in a sampler that has several.
     role: str = ""
     #: For a request of one token: its `alternatives` are these tokens, each with its logit.
@@ -50,7 +47,7 @@ class Completion:
 
 
 class Progress:
-    def __init__(self, request: Request, adapter: int, speculates: bool) -> None:
+    def __init__(self, request: Request, adapter: int) -> None:
         self.request, self.adapter = request, adapter
         #: The prompt's last token is left to a writing call, which alone computes logits.
         self.to_read = spelt(request.prompt[:-1])
@@ -61,41 +58,28 @@ class Progress:
         self.log_probs: list[float] = []
         self.alternatives: list[dict[int, float]] = []
         self.p = 0.0
-        #: One for each token, whether or not it is guessed.
+        #: One for each token. A burst that ends early leaves those it did not use to the next call.
         self._uniforms, self._random = list[float](), random.Random(request.seed) if request.temperature else None
-        self._looks_ahead = speculates and not request.alternatives and (request.top_p == 1 or not request.temperature)
-        guesses = self._looks_ahead and request.expected is not None and not request.forced
-        context = self.to_read + chr(request.prompt[-1])
-        self.guesser = Guesser(context, spelt(request.expected or ())) if guesses else None
 
-    def guess(self, most: int) -> Sequence[int]:
-        written = len(self.tokens)
-        most = min(most, self.request.max_tokens - written - 1)
-        if self.guesser:
-            return list(map(ord, self.guesser.ahead[:most]))
-        return self.request.forced[written : written + most] if self._looks_ahead else ()
-
-    def row(self, guess: Sequence[int], width: int, bursts: bool) -> tuple[list[int], list[float]]:
-        """Its lane of a writing call. A burst knows one of its stops, and what it writes past another is dropped."""
+    def row(self, width: int) -> tuple[list[int], list[float]]:
+        """Its lane of a call that writes up to `width` tokens. A burst knows only one of its stops."""
         request, written, blank = self.request, len(self.tokens), [0] * width
-        read = [self.tokens[-1] if written else request.prompt[-1], *guess, *blank][:width]
+        read = [self.tokens[-1] if written else request.prompt[-1], *blank[1:]]
         forced = [*request.forced[written : written + width], *[-1] * width][:width]
         while self._random and len(self._uniforms) < written + width:
             self._uniforms.append(self._random.random())
-        count = min(width, request.max_tokens - written) if bursts else 1 + len(guess)
+        count = min(width, request.max_tokens - written) if width > 1 else 1
         whole = [self.cached, count, self.adapter, request.alternatives, max(request.stops, default=-1), *read, *forced]
         return whole, [request.temperature, request.top_p, *(self._uniforms[written : written + width] or blank)]
 
-    def accept(self, guess: Sequence[int], tokens: list[int], log_probs: list[float]) -> int:
-        """Keeps the tokens up to the first that is not what was read in its place, and returns their count."""
-        count, stops = 1, self.request.stops
-        while count <= len(guess) and tokens[count - 1] == guess[count - 1] and tokens[count - 1] not in stops:
+    def accept(self, tokens: list[int], log_probs: list[float]) -> int:
+        """Keeps what its lane wrote, as far as the first of its stops, and returns how many tokens that is."""
+        count = 1
+        while count < len(tokens) and tokens[count] >= 0 and tokens[count - 1] not in self.request.stops:
             count += 1
         self.tokens += tokens[:count]
         self.log_probs += log_probs[:count]
         self.cached += count
-        if self.guesser:
-            self.guesser.follow(spelt(tokens[:count]), spelt(tokens[count : len(guess) + 1]))
         return count
 
     @property

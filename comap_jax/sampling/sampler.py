@@ -15,7 +15,6 @@ from comap_jax.sampling.cache import Cache, keys_read, page_size
 from comap_jax.sampling.pages import Pages, spelt
 from comap_jax.sampling.programs import COUNT, START, TOKENS, WANTS_ALTERNATIVES, Lanes, Written, programs
 from comap_jax.sampling.requests import Completion, Progress, Request
-from comap_jax.sampling.speculation import Odds, agreed
 
 #: A smaller call than this saves too little to be worth compiling.
 _FEWEST_LANES = 8
@@ -23,9 +22,6 @@ _COPIES_A_CALL = 256
 _MOST_ANSWERS = 1024
 #: A call this full is sent without waiting for the requests that will follow from the last one.
 _FULL_ENOUGH = 0.75
-#: What one more token in a lane costs, as a share of a plain step. An accelerator's step mostly waits for memory,
-#: and a step within a CPU's burst is nearly all arithmetic.
-_CPU_COST, _CPU_BURST_COST, _ACCELERATOR_COST = 0.3, 0.8, 0.03
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,16 +33,14 @@ class Batching:
     #: A prompt is read in pieces of this many tokens, `prefill_lanes` pieces a call.
     prefill_length: int = 8
     prefill_lanes: int = 16
-    #: How many of the world model's next tokens are guessed from its context, and checked in one call. 0 is none.
-    speculation: int = 7
     #: The tokens that the cache holds for each role. With None, a whole context for every slot.
     cache_tokens: int | None = None
     #: The most steps that one call takes by itself. A small model's step costs less than the call does.
     burst: int = 1
 
     def __post_init__(self) -> None:
-        at_least(self, slots=1, lanes=1, prefill_length=1, prefill_lanes=1, speculation=0, cache_tokens=1, burst=1)
-        at_most(self, slots=2**16, prefill_length=2**16, prefill_lanes=2**16, speculation=255, cache_tokens=2**31)
+        at_least(self, slots=1, lanes=1, prefill_length=1, prefill_lanes=1, cache_tokens=1, burst=1)
+        at_most(self, slots=2**16, prefill_length=2**16, prefill_lanes=2**16, cache_tokens=2**31)
         at_most(self, burst=256)
 
     def pages(self, length: int, size: int) -> int:
@@ -60,9 +54,6 @@ class _Writing(NamedTuple):
     """A call that has been sent to the device."""
 
     jobs: list[Progress]
-    guesses: list[Sequence[int]]
-    #: How many of a lane's guesses it checks. With None, it is a burst.
-    checks: int | None
     lanes: Lanes
     written: Written
 
@@ -84,8 +75,6 @@ class Sampler:
         self._programs, self._pages = programs(model, count, len(self._adapters)), Pages(count, size)
         self._cache: Cache | None = None
         self._lanes, self._most_pages = min(batching.lanes, batching.slots), -(-length // size)
-        cpu_cost = _CPU_BURST_COST if batching.burst > 1 else _CPU_COST
-        self._odds = Odds(cpu_cost if model.execution.platform == "cpu" else _ACCELERATOR_COST)
         self._waiting, self._reading, self._writing = list[Progress](), collections.deque[Progress](), list[Progress]()
         self._pieces = 0
         self._under_way: _Writing | None = None
@@ -113,7 +102,7 @@ class Sampler:
             if question in self._askers:
                 return self._askers[question].append(request.slot)
             self._askers[question] = []
-        return self._admit(Progress(request, adapter, self._batching.speculation > 0))
+        return self._admit(Progress(request, adapter))
 
     @property
     def load(self) -> float:
@@ -142,7 +131,7 @@ class Sampler:
         """The shapes of the cache, and the largest programs with their arguments, to lower without running."""
         cache, batching = self._programs.allocate.eval_shape(), self._batching
         reading = Lanes.idle(batching.prefill_lanes, batching.prefill_length, self._most_pages)
-        writing = Lanes.idle(self._lanes, 1 + batching.speculation, self._most_pages)
+        writing = Lanes.idle(self._lanes, 1, self._most_pages)
         pairs = [(self._programs.read, reading), (self._programs.write, writing)]
         if batching.burst > 1:
             pairs.append((self._programs.burst, Lanes.idle(self._lanes, batching.burst, self._most_pages)))
@@ -194,41 +183,33 @@ class Sampler:
         self._cache = self._programs.read(self._variables, self._cache, lanes)
 
     def _write(self) -> _Writing:
-        jobs, most = sorted(self._writing[: self._lanes], key=lambda job: -job.cached), self._batching.speculation
-        guesses = [job.guess(most) for job in jobs]
-        checks = most if self._odds.favour(list(map(len, guesses)), 1 + most) else 0
+        jobs = sorted(self._writing[: self._lanes], key=lambda job: -job.cached)
         compares = any(job.request.alternatives or job.request.among for job in jobs)
-        bursts = self._batching.burst > 1 and not checks and not compares
-        program, width = (self._programs.burst, self._batching.burst) if bursts else (self._programs.write, 1 + checks)
+        width = 1 if compares else self._batching.burst
+        program = self._programs.burst if width > 1 else self._programs.write
         # The last few episodes of a run would otherwise pay for every lane.
         few = self._lanes // 4
         lanes = Lanes.idle(few if _FEWEST_LANES <= few >= len(jobs) else self._lanes, width, self._most_pages)
-        rows = [job.row(guess[:checks], width, bursts) for job, guess in zip(jobs, guesses, strict=True)]
         lanes.pages[: len(jobs)] = [job.numbers for job in jobs]
-        lanes.whole[: len(jobs)], lanes.real[: len(jobs)] = zip(*rows, strict=True)
+        lanes.whole[: len(jobs)], lanes.real[: len(jobs)] = zip(*(job.row(width) for job in jobs), strict=True)
         self._cache, written = program(self._variables, self._cache, lanes)
-        return _Writing(jobs, guesses, None if bursts else checks, lanes, written)
+        return _Writing(jobs, lanes, written)
 
     def _accept(self, call: _Writing) -> list[Progress]:
         """Waits for the call, and returns the jobs that it finished."""
-        jobs, guesses, checks, _, written = call
+        jobs, _, written = call
         if any(job.request.alternatives for job in jobs):
             for job, *own in zip(jobs, *(np.asarray(x).tolist() for x in written.alternatives), strict=False):
                 job.alternatives += [dict(zip(*own, strict=True))] if job.request.alternatives else []
         if any(job.request.among for job in jobs):
             for job, logits in zip(jobs, np.asarray(written.logits), strict=False):
                 job.alternatives += [{it: float(logits[it]) for it in job.request.among}] if job.request.among else []
-        right = checked = 0
         outputs = (np.asarray(x).tolist() for x in (written.tokens, written.log_probs, written.p))
-        for job, guess, tokens, log_probs, p in zip(jobs, guesses, *outputs, strict=False):
+        for job, tokens, log_probs, p in zip(jobs, *outputs, strict=False):
             job.p = job.p if job.tokens else p
-            read = [token for token in tokens if token >= 0][:-1] if checks is None else guess[:checks]
-            count = job.accept(read, tokens, log_probs)
+            count = job.accept(tokens, log_probs)
             self._count(job.cached - count, job.cached)
             self.tokens_written += count
-            same = agreed(tokens[:count], guess)
-            right, checked = right + same, checked + min(same + 1, count, len(guess))
-        self._odds.note(right, checked)
         self._count_lanes(call)
 
         finished = [job for job in jobs if job.is_finished]
@@ -253,7 +234,7 @@ class Sampler:
     def _count_lanes(self, call: _Writing) -> None:
         start, count = call.lanes.whole[:, START], call.lanes.whole[:, COUNT]
         lengths = (start + count)[None]
-        if call.checks is None:
+        if call.lanes.width > 1:
             wrote = np.asarray(call.written.tokens).T >= 0
             lengths = (wrote * (start + wrote.cumsum(0)))[wrote.any(1)]
         self.counts.update(passes=len(lengths), lanes=lengths.size, busy_lanes=int(np.count_nonzero(lengths)))

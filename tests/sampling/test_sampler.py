@@ -91,10 +91,10 @@ def adapted(bench, request):
 
 @hypothesis.settings(max_examples=12, deadline=None, derandomize=True, database=None)
 @hypothesis.given(seed=hypothesis.strategies.integers(0, 2**32), burst=hypothesis.strategies.sampled_from([1, 6]))
-def test_shared_evicted_and_guessed_tokens_are_those_of_the_training_pass(adapted, seed, burst):
+def test_shared_and_evicted_tokens_are_those_of_the_training_pass(adapted, seed, burst):
     (backbone, roles), rng, texts = adapted, random.Random(seed), [()]
     # Room for two whole contexts, so that requests evict pages and wait for them.
-    sampler = backbone.sampler(roles, dataclasses.replace(BATCHING, speculation=3, cache_tokens=192, burst=burst), 192)
+    sampler = backbone.sampler(roles, dataclasses.replace(BATCHING, cache_tokens=192, burst=burst), 192)
 
     def noise(most):
         return tuple(rng.choices(range(300), k=rng.randint(1, most)))
@@ -115,20 +115,15 @@ def test_shared_evicted_and_guessed_tokens_are_those_of_the_training_pass(adapte
             role=rng.choice(ROLES),
         )
 
-    def guessing(request, completion):
-        tokens = (token if rng.random() < 0.9 else 0 for token in completion.tokens)
-        return dataclasses.replace(request, expected=tuple(tokens), stops=ANOTHER_QUESTION)
-
     for _ in range(5):
         requests = list(map(request, range(4)))
         plain = complete(sampler, *requests)
-        guessed = complete(sampler, *map(guessing, requests, plain))
-        for own, first, second in zip(requests, plain, guessed, strict=True):
+        again = complete(sampler, *(dataclasses.replace(own, stops=ANOTHER_QUESTION) for own in requests))
+        for own, first, second in zip(requests, plain, again, strict=True):
             assert first.tokens == second.tokens
             for completion in (first, second):
                 check(backbone.sampling_model, roles[own.role], own, completion)
             texts.append(own.prompt + first.tokens)
-    assert sampler.tokens_written > sampler.counts["busy_lanes"], "no guess was taken"
 
 
 @pytest.mark.parametrize("stops", [0, 1, 3])
@@ -159,12 +154,12 @@ def test_a_burst_writes_what_single_steps_do_in_fewer_calls(adapted, stops):
         assert len(advances) - reading < bursting.counts["passes"] / 2
 
 
-def test_a_right_guess_saves_calls_and_a_group_reads_its_opening_once(sampler):
+def test_a_group_reads_its_opening_once(sampler):
     opening = tuple(range(97))
     first, *_ = complete(sampler, *(Request(slot, opening, 17 - slot) for slot in range(3)))
     assert (sampler.tokens_read, sampler.counts["passes"]) == (96, 17)
-    assert complete(sampler, Request(0, opening, 17, ANOTHER_QUESTION, expected=first.tokens))[0].tokens == first.tokens
-    assert (sampler.tokens_read, sampler.counts["passes"]) == (96, 17 + 3)
+    assert complete(sampler, Request(0, opening, 17, ANOTHER_QUESTION))[0].tokens == first.tokens
+    assert (sampler.tokens_read, sampler.counts["passes"]) == (96, 17 + 17)
 
 
 def test_a_greedy_request_is_answered_once_for_each_role_and_a_sampled_one_every_time(adapted):
