@@ -74,15 +74,11 @@ def _write(columns: Any, name: str, kind: Any, values: Sequence[Any]) -> None:
 def decode(record: bytes, source: str) -> Episode:
     """`source` names the file in errors."""
     try:
-        return _decode(record, source)
+        columns = tf_example_pb2.Example.FromString(record).features.feature
+        migrations.check(next(iter(_read(columns, "format_version", int)), None), source)
+        return _read(columns, "", Episode)[0]
     except (message.DecodeError, ValueError, IndexError) as error:
         raise UserError(f"{source} holds a record that is no episode ({error}). Restore it from a copy.") from error
-
-
-def _decode(record: bytes, source: str) -> Episode:
-    columns = tf_example_pb2.Example.FromString(record).features.feature
-    migrations.check(next(iter(_read(columns, "format_version", int)), None), source)
-    return _read(columns, "", Episode)[0]
 
 
 def _read(columns: Any, name: str, kind: Any) -> list[Any]:

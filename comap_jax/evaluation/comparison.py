@@ -85,26 +85,23 @@ def compare(variants: Mapping[str, Sequence[Result]]) -> list[Row]:
         difference = statistics.fmean(map(statistics.fmean, gains)) if gains else None
         return Row(name, statistics.fmean(by_seed.values()), by_seed, difference, crossed(gains), **scores)
 
-    def rows() -> Iterator[Row]:
-        for name, runs in variants.items():
-            if len({run.seed for run in runs}) < len(runs):
-                raise UserError(f"Two runs of {name} have one seed. Give them different names.")
-            bound = " (upper bound)" * any(run.scores.get("oracle", False) for run in runs)
-            if unwritten := runs[0].scores.get("cannot_write"):
-                bound += f" (its model cannot write {unwritten})"
-            shown = row(name, {run.seed: run.outcomes for run in runs}, **_means(runs))
-            if {_transitions(run) for run in runs} != {_transitions(variants[first][0])}:
-                shown = dataclasses.replace(shown, exact_match=None, delta_f1=None)
-            yield dataclasses.replace(shown, variant=name + bound)
-            yield from _parts(name, runs)
-            if name == first and (
-                drafts := {run.seed: run.without_reflection for run in runs if run.without_reflection}
-            ):
-                yield row(f"{name}, reflection off", drafts)
-            if name == first and any(run.round for run in runs):
-                yield row(f"{name}, after the warm-up", {run.seed: run.warm_up for run in runs})
-
-    return list(rows())
+    rows = []
+    for name, runs in variants.items():
+        if len({run.seed for run in runs}) < len(runs):
+            raise UserError(f"Two runs of {name} have one seed. Give them different names.")
+        bound = " (upper bound)" * any(run.scores.get("oracle", False) for run in runs)
+        if unwritten := runs[0].scores.get("cannot_write"):
+            bound += f" (its model cannot write {unwritten})"
+        shown = row(name, {run.seed: run.outcomes for run in runs}, **_means(runs))
+        if {_transitions(run) for run in runs} != {_transitions(variants[first][0])}:
+            shown = dataclasses.replace(shown, exact_match=None, delta_f1=None)
+        rows += [dataclasses.replace(shown, variant=name + bound), *_parts(name, runs)]
+        drafts = {run.seed: run.without_reflection for run in runs if run.without_reflection}
+        if name == first and drafts:
+            rows.append(row(f"{name}, reflection off", drafts))
+        if name == first and any(run.round for run in runs):
+            rows.append(row(f"{name}, after the warm-up", {run.seed: run.warm_up for run in runs}))
+    return rows
 
 
 def _parts(name: str, runs: Sequence[Result]) -> Iterator[Row]:

@@ -33,7 +33,7 @@ def result_of(workdir: Workdir, choice: str = "latest") -> Result:
         raise UserError(f"{workdir.path} has not finished its warm-up. Resume it with `comap train`.")
     number = workdir.choose_round(choice) if choice == "best" else len(rounds) - 1
     metrics_log, last = MetricsLog(workdir.path, writes=False), round_name(number)
-    stages = (IMITATION, *map(round_name, range(number + 1)))
+    stages, drafted = (IMITATION, *map(round_name, range(number + 1))), f"drafted_{last}"
     tokens, queries = metrics_log.spent(stages)
 
     def launched(key: str) -> str:
@@ -45,9 +45,7 @@ def result_of(workdir: Workdir, choice: str = "latest") -> Result:
         rounds=rounds,
         outcomes=_outcomes(store.episodes(f"test_{last}")),
         warm_up=_outcomes(store.episodes(f"test_{round_name(0)}")),
-        without_reflection=_outcomes(store.episodes(f"drafted_{last}"))
-        if f"drafted_{last}" in store.splits()
-        else None,
+        without_reflection=_outcomes(store.episodes(drafted)) if drafted in store.splits() else None,
         training_tokens=tokens,
         expert_queries=queries,
         seconds=round(metrics_log.total("seconds", stages) + metrics_log.total("training_seconds", stages)),
@@ -117,12 +115,9 @@ def _exhibit(workdir: Workdir, choice: str, count: int) -> Exhibit:
     if count:
         tested = list(store.episodes(f"test_{name}"))
         shown[f"Test episodes of round {result.round}: solved and failed in turn"] = _mixed(tested, count)
-        groups = itertools.groupby(
-            store.episodes(name) if name in store.splits() else (), lambda episode: episode.group
-        )
-        shown[f"Training episodes of round {result.round}"] = [
-            next(own) for _, own in itertools.islice(groups, count // 4)
-        ]
+        trained_on = store.episodes(name) if name in store.splits() else ()
+        one_of_each_group = (next(own) for _, own in itertools.groupby(trained_on, lambda episode: episode.group))
+        shown[f"Training episodes of round {result.round}"] = list(itertools.islice(one_of_each_group, count // 4))
     return Exhibit(result, MetricsLog(workdir.path, writes=False).records(), shown, workdir.memories(name).get("agent"))
 
 

@@ -35,18 +35,16 @@ class Chart:
 
     def place(self, x: float, y: float) -> _Point:
         across, up = ((value - ticks[0]) / (ticks[-1] - ticks[0]) for value, ticks in ((x, self._xs), (y, self._ys)))
-        return round(_LEFT + across * (_WIDTH - _LEFT - _RIGHT), 1), round(
-            _HEIGHT - _BOTTOM - up * (_HEIGHT - _TOP - _BOTTOM), 1
-        )
+        from_left = _LEFT + across * (_WIDTH - _LEFT - _RIGHT)
+        from_top = _HEIGHT - _BOTTOM - up * (_HEIGHT - _TOP - _BOTTOM)
+        return round(from_left, 1), round(from_top, 1)
 
     def path(self, points: Sequence[_Point]) -> str:
         return " ".join("{},{}".format(*self.place(*point)) for point in points)
 
     def outline(self, line: Line) -> str:
-        lows, highs = (
-            [(x, ends[side]) for (x, _), ends in zip(line.points, line.band, strict=True)] for side in (0, 1)
-        )
-        return self.path([*lows, *reversed(highs)])
+        edges = [((x, low), (x, high)) for (x, _), (low, high) in zip(line.points, line.band, strict=True)]
+        return self.path([low for low, _ in edges] + [high for _, high in reversed(edges)])
 
     def x_axis(self) -> list[tuple[_Point, str]]:
         return [(self.place(x, self._ys[0]), f"{x:g}") for x in self._xs]

@@ -4,11 +4,10 @@ import collections
 import dataclasses
 import difflib
 import importlib.resources
-import itertools
-import operator
+import os
 import re
 import statistics
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jinja2
@@ -68,13 +67,9 @@ def marked(text: str, other: str) -> list[tuple[str, bool]]:
     if len(ours) * len(theirs) <= _MOST_PAIRS:
         changes = difflib.SequenceMatcher(None, ours, theirs, autojunk=False).get_opcodes()
         return [("".join(ours[start:stop]), kind != "equal") for kind, start, stop, _, _ in changes if stop > start]
-    head = _shared_start(text, other)
-    tail = len(text) - _shared_start(text[head:][::-1], other[head:][::-1])
+    head = len(os.path.commonprefix((text, other)))  # noqa: RUF071
+    tail = len(text) - len(os.path.commonprefix((text[head:][::-1], other[head:][::-1])))  # noqa: RUF071
     return [pair for pair in ((text[:head], False), (text[head:tail], True), (text[tail:], False)) if pair[0]]
-
-
-def _shared_start(first: str, second: str) -> int:
-    return sum(itertools.takewhile(bool, map(operator.eq, first, second)))
 
 
 def _outcome_of_draft(step: Step) -> str | None:
@@ -164,6 +159,5 @@ def _graph(run: Exhibit) -> tuple[list[str], list[tuple[int, int, int]]]:
     return [run.memory["procedures"][node] for node in nodes], placed
 
 
-def _thinned(points: Iterable[tuple[float, float]]) -> list[tuple[float, float]]:
-    kept = list(points)
-    return kept[:: len(kept) // _MOST_POINTS + 1]
+def _thinned(points: list[tuple[float, float]]) -> list[tuple[float, float]]:
+    return points[:: len(points) // _MOST_POINTS + 1]
