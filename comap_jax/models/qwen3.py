@@ -118,19 +118,16 @@ class Layer(nn.Module):
         def norm(name: str, y: Array) -> Array:
             return nn.RMSNorm(shape.norm_epsilon, dtype=x.dtype, name=name)(y)
 
-        def project(name: str, y: Array, features: int, bias: bool = False) -> Array:
-            projection = Projection(features, self.lora, bias, native=self.execution.native, name=name)
-            return constrain(projection(y, attention.ranks), "features")
+        def project(name: str, y: Array, features: int, layout: str = "features", **options: Any) -> Array:
+            projection = Projection(features, self.lora, native=self.execution.native, name=name, **options)
+            return constrain(projection(y, attention.ranks), layout)
 
         def write_back(name: str, y: Array) -> Array:
             # Small at first, so that a token stays legible to later layers. From scratch, that speeds learning.
-            projection = Projection(
-                shape.width, self.lora, initial_variance=0.1, native=self.execution.native, name=name
-            )
-            return constrain(projection(y, attention.ranks), "rows")
+            return project(name, y, shape.width, "rows", initial_variance=0.1)
 
         def heads(name: str, y: Array, count: int) -> Array:
-            return project(name, y, count * shape.head_dim, shape.qkv_bias).reshape(batch, length, count, -1)
+            return project(name, y, count * shape.head_dim, bias=shape.qkv_bias).reshape(batch, length, count, -1)
 
         def by_kv_head(y: Array) -> Array:
             y = y.reshape(batch, length, shape.kv_heads, -1).swapaxes(1, 2)

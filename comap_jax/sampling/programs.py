@@ -62,14 +62,10 @@ class Programs(NamedTuple):
 @functools.cache
 def programs(model: qwen3.Qwen3, pages: int, adapters: int) -> Programs:
     """The same for every sampler of a model, whichever role or round its weights are of."""
-    allocate, mesh, platform = (
-        functools.partial(empty_cache, model, pages),
-        model.execution.mesh,
-        model.execution.platform,
-    )
+    allocate, mesh = functools.partial(empty_cache, model, pages), model.execution.mesh
     where = mesh and sharding.named("cache", jax.eval_shape(allocate).keys.shape, mesh)
     read, write, burst = (
-        compilation.jit(functools.partial(function, model, adapters), platform, donate_argnums=1)
+        compilation.jit(functools.partial(function, model, adapters), model.execution.platform, donate_argnums=1)
         for function in (_read, _write, _burst)
     )
     copy = jax.jit(copy_pages, donate_argnums=0, out_shardings=where)

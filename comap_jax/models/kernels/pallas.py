@@ -61,11 +61,8 @@ def _forward_kernel(last: Any, _fetched: Any, *refs: Any) -> None:
 
     @pl.when(j == 0)
     def begin() -> None:
-        summed[...], total[...], peak[...] = (
-            jnp.zeros(summed.shape),
-            jnp.zeros(total.shape),
-            jnp.full(peak.shape, HIDDEN),
-        )
+        summed[...], total[...] = jnp.zeros(summed.shape), jnp.zeros(total.shape)
+        peak[...] = jnp.full(peak.shape, HIDDEN)
 
     @pl.when((j <= i) & (i <= last[row, j]))
     def absorb() -> None:
