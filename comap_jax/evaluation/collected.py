@@ -9,9 +9,13 @@ from typing import Any
 from comap_jax.data.episode import UNKNOWN, Episode
 from comap_jax.envs.protocol import Language
 from comap_jax.evaluation.metrics import agent_metrics, mean
+from comap_jax.experiment.plan import round_name
+from comap_jax.experiment.settings import Experiment
 from comap_jax.objectives.advantages import Advantages, estimate
+from comap_jax.objectives.policy import PolicyGradient
 from comap_jax.rollout.scheduler import Scheduler
 from comap_jax.sampling.sampler import Sampler
+from comap_jax.storage.metrics_log import PLACE, MetricsLog
 from comap_jax.training.meter import rates
 
 #: Fewer decisions than this could all be one action by chance.
@@ -72,6 +76,23 @@ def step_metrics(shards: Sequence[Mapping[str, Any]], updates: Sequence[Mapping[
 def _weighted(records: Sequence[Mapping[str, Any]], name: str, weight: str) -> float | None:
     pairs = [(it[name], it[weight]) for it in records if it.get(name) is not None and it.get(weight)]
     return statistics.fmean(*zip(*pairs, strict=True)) if pairs else None
+
+
+def round_metrics(
+    log: MetricsLog, rounds: Sequence[Mapping[str, Any]], dev: Sequence[Episode], experiment: Experiment
+) -> dict[str, Any]:
+    """For the last of `rounds`: the real steps so far, how its practice went, and its warnings."""
+    totals, number = collections.defaultdict[str, float](float), rounds[-1]["round"]
+    for record in log.records("collect", round_name(number)):
+        for name in record.keys() - set(PLACE):
+            totals[name] += record[name] or 0
+    needs_advantages = experiment.objective_of(number).has(PolicyGradient)
+    found: dict[str, Any] = {"warnings": list(warnings_of(rounds, dev, totals, experiment.gates, needs_advantages))}
+    if totals["openings"]:
+        names = ("openings", *sorted(name for name in totals if name.startswith("imagined_")))
+        found["imagination"] = {name.removeprefix("imagined_"): round(totals[name]) for name in names}
+    steps = [record.get("real_steps") for record in log.records("collect") if record["step"] <= rounds[-1]["step"]]
+    return found if None in steps else found | {"real_steps": sum(filter(None, steps))}
 
 
 def warnings_of(

@@ -7,14 +7,20 @@ from collections.abc import Iterable, Iterator
 from comap_jax.data import conversations
 from comap_jax.data.actions import split_reply
 from comap_jax.data.episode import ABSENT, Episode, Step
+from comap_jax.data.lessons import AuxiliaryExample
 from comap_jax.data.prompts import Prompting, Prompts
 from comap_jax.data.thinking import labelled
+from comap_jax.envs.endings import Ending
 from comap_jax.envs.protocol import Language
 from comap_jax.errors import UserError
+from comap_jax.models.tokenizer import Tokenizer
+from comap_jax.models.vocabulary import train_tokenizer
 from comap_jax.objectives.world import NEAR_MISSES
 from comap_jax.rollout import moves
 from comap_jax.rollout.transcript import Transcript
 from comap_jax.world_models.beliefs import Beliefs, as_target
+
+_MOST_TOKENS = 4096
 
 
 def transcribe(demonstration: moves.Demonstration, prompts: Prompts, language: Language) -> Episode:
@@ -68,7 +74,23 @@ def place_of(task: str, file: str | None) -> str:
     return f"{file}, line {task.rpartition(':')[2]}" if file else f"The task {task}"
 
 
-def texts_of(demonstration: moves.Demonstration, language: Language, prompting: Prompting) -> Iterator[str]:
+def tokenizer_for(
+    played: Iterable[moves.Demonstration],
+    lessons: Iterable[AuxiliaryExample],
+    language: Language,
+    prompting: Prompting,
+    whole_names: bool,
+) -> Tokenizer:
+    texts = [*prompting.phrases(language.instructions).values()]
+    texts += (text for demonstration in played for text in _texts(demonstration, language, prompting))
+    asked = (text for it in lessons for text in (it.text, it.answer, *dict(it.turns).values()))
+    # A line at a time, or each question would count as a text that is seen once.
+    texts += (line for text in asked for line in text.splitlines())
+    texts += map(str, (Ending(done=True), Ending(done=True, success=True)))
+    return train_tokenizer(texts, _MOST_TOKENS, prompting.grids, whole_names)
+
+
+def _texts(demonstration: moves.Demonstration, language: Language, prompting: Prompting) -> Iterator[str]:
     """All that a model reads or writes of it."""
     yield (opening := demonstration.opening_as_read(language))
     yield from (text.strip() for _, action, reply, _ in demonstration.turns for text in (action, reply or ""))

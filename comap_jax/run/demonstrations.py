@@ -12,21 +12,26 @@ from typing import Any
 from comap_jax.data import conversations
 from comap_jax.data.episode import Episode
 from comap_jax.data.prompts import Prompts
-from comap_jax.envs.endings import Ending
 from comap_jax.errors import UserError
 from comap_jax.experiment.plan import IMITATION
 from comap_jax.files import locate
 from comap_jax.models.roles import POLICY, WORLD_MODEL
 from comap_jax.models.tokenizer import Tokenizer
-from comap_jax.models.vocabulary import train_tokenizer
 from comap_jax.rollout import moves
 from comap_jax.rollout.auxiliary import OTHERS, AuxiliaryLabeler, shown_in
-from comap_jax.rollout.demonstrations import check_fits, place_of, read_demonstrations, rehearsing, texts_of, transcribe
+from comap_jax.rollout.demonstrations import (
+    check_fits,
+    place_of,
+    read_demonstrations,
+    rehearsing,
+    tokenizer_for,
+    transcribe,
+)
 from comap_jax.rollout.scheduler import Slot
 from comap_jax.rollout.tasks import draw_tasks, episode_seed
 from comap_jax.run.context import RolloutContext
 
-_TOKENIZER_EPISODES, _MOST_TOKENS = 1024, 4096
+_TOKENIZER_EPISODES = 1024
 #: How the names of splits that are never trained on begin, in a run and in data sets.
 HELD_OUT = re.compile("dev|test|valid|eval|drafted|transitions", re.IGNORECASE)
 
@@ -124,16 +129,10 @@ class Demonstrations:
 
     def tokenizer(self) -> Tokenizer:
         """One for a from-scratch model."""
-        played, prompting, language = self._first, self._experiment.prompting, self._context.env.language
-        texts = list(prompting.phrases(language.instructions).values())
-        texts += (text for demonstration in played for text in texts_of(demonstration, language, prompting))
-        taught = [self.auxiliary.lessons(shown_in(one, language), seed) for (_, seed), one in self._kept.items()]
-        lessons = (lesson for own in taught for _, lesson in own)
-        asked = (text for it in lessons for text in (it.text, it.answer, *dict(it.turns).values()))
-        # A line at a time, or each question would count as a text that is seen once.
-        texts += (line for text in asked for line in text.splitlines())
-        texts += map(str, (Ending(done=True), Ending(done=True, success=True)))
-        return train_tokenizer(texts, _MOST_TOKENS, prompting.grids, self._experiment.model.whole_names)
+        played, experiment, language = self._first, self._experiment, self._context.env.language
+        taught = (self.auxiliary.lessons(shown_in(one, language), seed) for (_, seed), one in self._kept.items())
+        lessons = [lesson for own in taught for _, lesson in own]
+        return tokenizer_for(played, lessons, language, experiment.prompting, experiment.model.whole_names)
 
     def job(self, prompts: Prompts) -> Callable[..., Coroutine[Any, Any, Episode]]:
         auxiliary = self.auxiliary  # It plays its demonstrations now, since a job cannot wait for others.

@@ -1,26 +1,21 @@
 """Evaluates a round on the development and test tasks, and records it."""
 
-import collections
 import dataclasses
 import itertools
-from collections.abc import Sequence
 from typing import Any
 
 from comap_jax import compilation
 from comap_jax.agents.react import React
-from comap_jax.data.episode import Episode
-from comap_jax.evaluation.collected import sampling_speed, warnings_of
+from comap_jax.evaluation.collected import round_metrics, sampling_speed
 from comap_jax.evaluation.evaluator import Evaluator
 from comap_jax.evaluation.metrics import agent_metrics
 from comap_jax.evaluation.results import write_report
 from comap_jax.evaluation.transitions import TRANSITIONS
 from comap_jax.experiment.plan import EVALUATED, round_name
 from comap_jax.models.roles import POLICY, WORLD_MODEL
-from comap_jax.objectives.policy import PolicyGradient
 from comap_jax.rollout.scheduler import Scheduler
 from comap_jax.rollout.tasks import DEV
 from comap_jax.run.resources import OpenRun
-from comap_jax.storage.metrics_log import PLACE
 from comap_jax.training.step import TrainState
 
 
@@ -75,7 +70,7 @@ def evaluate(run: OpenRun, number: int, state: TrainState) -> None:
     result |= {"without_reflection": agent_metrics(drafted, run.context.env.language)} if drafted else {}
     if others:
         result["other_splits"] = {name: evaluator.scores(own, "world_model_on_policy") for name, own in others.items()}
-    result |= audit | experiment.caveats() | _of_collecting(run, number, result, dev)
+    result |= audit | experiment.caveats() | round_metrics(run.log, [*workdir.rounds(), result], dev, experiment)
     run.warn_of_clipping(result["clipped_observations"] + result["dev"]["clipped_observations"])
     run.log.record("evaluate", name, steps, 0, result | speed | {"compilations": compilation.count()})
 
@@ -99,20 +94,3 @@ def report(run: OpenRun) -> None:
         write_report({run.workdir.name: [run.workdir]}, run.workdir.report)
     except Exception as error:  # The round is stored, and a page is not worth a run.
         run.console.say(f"Warning: the report was not written ({error!r}). `comap report` tries again.")
-
-
-def _of_collecting(run: OpenRun, number: int, result: dict[str, Any], dev: Sequence[Episode]) -> dict[str, Any]:
-    """The real steps so far, how the round's practice went, and its warnings."""
-    totals = collections.defaultdict[str, float](float)
-    for record in run.log.records("collect", round_name(number)):
-        for name in record.keys() - set(PLACE):
-            totals[name] += record[name] or 0
-    rounds, needs_advantages = [*run.workdir.rounds(), result], run.experiment.objective_of(number).has(PolicyGradient)
-    found: dict[str, Any] = {"warnings": list(warnings_of(rounds, dev, totals, run.experiment.gates, needs_advantages))}
-    if totals["openings"]:
-        names = ("openings", *sorted(name for name in totals if name.startswith("imagined_")))
-        found["imagination"] = {name.removeprefix("imagined_"): round(totals[name]) for name in names}
-    so_far = (record for record in run.log.records("collect") if record["step"] <= result["step"])
-    steps = [record.get("real_steps") for record in so_far]
-    # The first release did not count them.
-    return found if None in steps else found | {"real_steps": sum(filter(None, steps))}

@@ -1,7 +1,7 @@
 """Opens a run: checks all that could go wrong, claims the workdir, and lets go of everything afterwards."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 from comap_jax import compilation
 from comap_jax.backbones.backbone import backbone_of
@@ -17,6 +17,7 @@ from comap_jax.run.context import RolloutContext
 from comap_jax.run.demonstrations import Demonstrations
 from comap_jax.run.resources import OpenRun
 from comap_jax.storage.metrics_log import MetricsLog
+from comap_jax.storage.sharing import best_cached
 from comap_jax.storage.tokenizer_files import save_tokenizer, saved_tokenizer
 from comap_jax.storage.workdir import Workdir
 
@@ -55,8 +56,8 @@ def open_run(
             revisions["local_weights"] = digest
         if digest := demonstrations.digest():
             revisions["demonstrations"] = digest
-        _check_unchanged(workdir, revisions, experiment)
-        cached = None if parent or workdir.rounds() else warmups.best_cached(experiment, revisions, peers)
+        workdir.check_inputs(experiment, revisions)
+        cached = None if parent or workdir.rounds() else best_cached(experiment, revisions, peers)
         source = parent[0] if parent else cached and cached.workdir
         tokenizer = saved or (source and saved_tokenizer(source.tokenizer)) or pretrained or demonstrations.tokenizer()
         prompts = Prompts(experiment.prompting, tokenizer, context.env.language.instructions)
@@ -68,7 +69,7 @@ def open_run(
         _ = backbone.frozen
         if digest := hub_digest(experiment.model):
             revisions["hub_weights"] = digest
-            _check_unchanged(workdir, revisions, experiment)
+            workdir.check_inputs(experiment, revisions)
 
         # Claim.
         hosts.lead(lambda: workdir.claim(experiment, config, revisions, parent and f"{parent[0].path}:{parent[1]}"))
@@ -86,18 +87,3 @@ def open_run(
         if cached:
             warmups.take_over(run, cached)
         yield run
-
-
-def _check_unchanged(workdir: Workdir, revisions: Mapping[str, str | None], experiment: Experiment) -> None:
-    """Refuses to resume on other inputs. A hub model's commit is no test, since it changes with its README too."""
-    first = workdir.manifest()["revisions"][0] if workdir.started else {}
-    inputs = {
-        "data": f"The tasks, the instructions or the release of {experiment.env.name}",
-        "demonstrations": f"The demonstrations in {experiment.warmup.demonstrations_from}",
-        "hub_weights": f"The hub's weights for {experiment.model.pretrained}",
-    }
-    if "local_weights" in first:
-        inputs |= dict.fromkeys(("weights", "local_weights"), "The pretrained weights or their config.json")
-    for name, what in inputs.items():
-        if name in first.keys() & revisions.keys() and first[name] != revisions[name]:
-            raise UserError(f"{what} have changed since this run began. Restore them, or choose another --workdir.")

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
@@ -21,6 +21,7 @@ from comap_jax.run.dataset import Dataset
 from comap_jax.run.monitor import Cadence
 from comap_jax.run.resources import OpenRun
 from comap_jax.storage.checkpoints import within
+from comap_jax.storage.metrics_log import Record
 from comap_jax.training.meter import Meter, batch_work
 from comap_jax.training.step import TrainState
 
@@ -36,6 +37,7 @@ class Learner:
         self._meter = Meter(run.backbone.model)
         name, self.steps, self._updates = run.latest_checkpoint()
         self._saved = self.steps, self._updates
+        self._imagined = _imagined_in(it for it in run.log.records("collect") if it["step"] <= self.steps)
         #: The objective that the state has the weights, teachers and moments for.
         self._fitted: Objective | None = None
         if name:
@@ -59,7 +61,9 @@ class Learner:
 
     def update(self, step: RunStep, shards: int) -> None:
         """`shards` is how many each step of its split has."""
+        self._imagined += _imagined_in(self._run.log.of_step("collect", step.number))
         if step.objective.learners:
+            step = dataclasses.replace(step, imagined_replay=min(step.imagined_replay, 2 * self._imagined))
             dataset = self._dataset(step, shards, self._run.seed(step))
             with self._run.console.progress(f"{step.split}: train", dataset.total, announce=step.of == 1) as advance:
                 self._prepare(step)
@@ -79,7 +83,8 @@ class Learner:
 
         def past(term: Term) -> Iterator[Variables]:
             if before and before.split in (splits := run.workdir.trajectories.splits()):
-                alone = dataclasses.replace(before, objective=Objective((term,), shared=objective.shared), epochs=1)
+                only = Objective((term,), shared=objective.shared)
+                alone = dataclasses.replace(before, objective=only, epochs=1, imagined_replay=0)
                 batches = self._batches(self._dataset(alone, len(splits[before.split]) // before.of, step.split))
                 yield from trainer.gradients(alone.objective, self.state, run.backbone.frozen, batches)
 
@@ -89,12 +94,8 @@ class Learner:
 
     def _learn(self, step: RunStep, dataset: Dataset, advance: Any) -> None:
         """Every host packs every batch, so they agree on the updates, and a run resumes on any number of them."""
-        run, meter, settings, trainer = (
-            self._run,
-            self._meter,
-            self._run.experiment.run,
-            self._run.trainer(step.objective),
-        )
+        run, meter = self._run, self._meter
+        settings, trainer = run.experiment.run, run.trainer(step.objective)
         resumed, episodes, decisions, (start, stop) = self._updates, 0, 0, step.span
 
         def log() -> None:
@@ -102,9 +103,7 @@ class Learner:
                 run.log.record("train", step.split, step.number, self._updates, metrics := meter.read())
                 advance(0, f"loss {metrics['loss']:.3f}")
             if meter.skipped_in_a_row >= _MOST_SKIPPED_UPDATES:
-                raise UserError(
-                    f"The loss was not finite for {meter.skipped_in_a_row} updates. Lower the learning rate."
-                )
+                raise UserError(f"The loss was not finite {meter.skipped_in_a_row} times. Lower the learning rate.")
 
         meter.restart()
         with contextlib.ExitStack() as tracing:
@@ -142,15 +141,13 @@ class Learner:
             log()
 
     def _dataset(self, step: RunStep, shards: int, seed: str) -> Dataset:
-        run = self._run
-        if step.imagined_replay:
-            so_far = (it for it in run.log.records("collect") if it["step"] <= step.number)
-            most = 2 * round(sum(record.get("imagined_episodes") or 0 for record in so_far))
-            step = dataclasses.replace(step, imagined_replay=min(step.imagined_replay, most))
-        return Dataset(
-            step, run.workdir.trajectories, shards, run.prompts, seed, run.experiment.packing.batch_decisions
-        )
+        run, decisions = self._run, self._run.experiment.packing.batch_decisions
+        return Dataset(step, run.workdir.trajectories, shards, run.prompts, seed, decisions)
 
     def _batches(self, dataset: Dataset) -> Iterator[Batch]:
         layout, run = dataset.step.objective.layout, self._run
         return pack(dataset, layout, run.experiment.rows, sharding.row_shards(run.backbone.mesh))
+
+
+def _imagined_in(shards: Iterable[Record]) -> int:
+    return round(sum(shard.get("imagined_episodes") or 0 for shard in shards))

@@ -95,6 +95,20 @@ class Workdir:
                 "or leave out --config to resume it as it is." + "".join(differences)
             )
 
+    def check_inputs(self, experiment: Experiment, revisions: Mapping[str, str | None]) -> None:
+        """Refuses to resume on other inputs. A hub model's commit is no test, as its README changes it too."""
+        first = self.manifest()["revisions"][0] if self.started else {}
+        inputs = {
+            "data": f"The tasks, the instructions or the release of {experiment.env.name}",
+            "demonstrations": f"The demonstrations in {experiment.warmup.demonstrations_from}",
+            "hub_weights": f"The hub's weights for {experiment.model.pretrained}",
+        }
+        if "local_weights" in first:
+            inputs |= dict.fromkeys(("weights", "local_weights"), "The pretrained weights or their config.json")
+        for name, what in inputs.items():
+            if name in first.keys() & revisions.keys() and first[name] != revisions[name]:
+                raise UserError(f"{what} have changed since this run began. Restore them, or start another run.")
+
     def claim(self, experiment: Experiment, config: str, revisions: dict[str, Any], parent: str | None) -> None:
         """Records the experiment, and the revisions of what this launch runs on."""
         self._lock()

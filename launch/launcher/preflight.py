@@ -48,9 +48,9 @@ def examine(configs: list[str], bindings: list[str], stored: str | None, verb: s
     modules, packages = _follow([*imports, *(name.partition(":")[0] for name in named if ":" in name)])
     findings: dict[str, Any] = {"settings": settings, "modules": modules, "packages": packages}
     if verb == "sweep":
-        from comap_jax.run import warmups  # It is slow to import.
+        from comap_jax.storage import sharing  # It is slow to import.
 
-        findings["warm_up"] = json.dumps(warmups.settings_of_imitation(experiment), sort_keys=True)
+        findings["warm_up"] = json.dumps(sharing.settings_of_imitation(experiment), sort_keys=True)
     return findings
 
 
