@@ -178,7 +178,7 @@ def main() -> None:
                 print(name, score_expert(envs.make(name), split))
         return
     if missing := [name for name in WORDINGS.values() if not os.environ.get(name)]:
-        parser.error(f"set {' and '.join(missing)}: see docs/environments.md")
+        parser.error(f"set {' and '.join(missing)}: see docs/benchmarks.md")
     result = compare(arguments.per_type, arguments.cache)
     print(report := json.dumps(result, indent=2))
     arguments.output.write_text(report + "\n")

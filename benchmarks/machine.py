@@ -1,39 +1,26 @@
 """Runs a contender in a process of its own, and keeps figures with the hardware that they were measured on."""
 
-import contextlib
 import json
 import os
 import pathlib
 import statistics
 import subprocess
 import sys
-import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 ROOT = pathlib.Path(__file__).parents[1]
 RESULTS = ROOT / "benchmarks" / "results"
-RELEASE, RUNS = "07812be", 3
+RUNS = 3
 
 
-def figures_of(
-    program: Sequence[str], arguments: Sequence[Any], tree: pathlib.Path = ROOT, python: str = sys.executable
-) -> dict[str, Any]:
-    """The last line that a program prints, when it imports the package from `tree`. JSON goes both ways."""
-    environment = os.environ | {"JAX_PLATFORMS": "cpu", "PYTHONPATH": str(tree)}
+def figures_of(program: Sequence[str], arguments: Sequence[Any], python: str = sys.executable) -> dict[str, Any]:
+    """The last line that a program prints. JSON goes both ways."""
+    environment = os.environ | {"JAX_PLATFORMS": "cpu", "PYTHONPATH": str(ROOT)}
     command = [python, *program, *map(json.dumps, arguments)]
-    output = subprocess.check_output(command, cwd=tree, env=environment, text=True)
-    print(tree.name, program[-1], figures := json.loads(output.splitlines()[-1]), file=sys.stderr)
+    output = subprocess.check_output(command, cwd=ROOT, env=environment, text=True)
+    print(program[-1], figures := json.loads(output.splitlines()[-1]), file=sys.stderr)
     return figures
-
-
-@contextlib.contextmanager
-def released_tree() -> Iterator[pathlib.Path]:
-    """The first release, from this checkout's history."""
-    with tempfile.TemporaryDirectory(prefix="release-") as folder:
-        archive = subprocess.check_output(["git", "archive", RELEASE], cwd=ROOT)
-        subprocess.run(["tar", "-xC", folder], input=archive, check=True)
-        yield pathlib.Path(folder)
 
 
 def spread(runs: Sequence[Mapping[str, float]]) -> dict[str, Any]:

@@ -37,7 +37,7 @@ def _text(length: int, rng: random.Random) -> Tokens:
 
 
 async def _episode(slot: Slot, task: str, seed: str) -> int:
-    """Makes COMAP's requests, at the lengths that `comap plan` assumes. Nothing is guessed."""
+    """Makes COMAP's requests, at the lengths that `comap plan` assumes."""
     rng, of_task = random.Random(seed), random.Random(task)
     systems = {role: _text(_SIZES.opening, random.Random(role)) for role in ROLES}
     history = _text(_near(_SIZES.opening, of_task), of_task)

@@ -1,4 +1,4 @@
-"""Compiles the Qwen3 configs for each slice in docs/tpu.md, and prints the table. Finished rows are not done again.
+"""Compiles the Qwen3 configs for several slices, and prints a table. Finished rows are not done again.
 
 python -m benchmarks.plans   # needs scripts/install_tpu_compiler.sh; delete results/plans.json to start afresh
 """

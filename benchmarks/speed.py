@@ -13,7 +13,7 @@ import venv
 from collections.abc import Sequence
 from typing import Any
 
-from benchmarks.machine import ROOT, figures_of, released_tree, spread
+from benchmarks.machine import ROOT, figures_of, spread
 from benchmarks.workload import Workload
 from comap_jax.distributed.hosts import hardware
 from comap_jax.models.config import Architecture
@@ -26,21 +26,11 @@ RATIOS = {
     "collect_vs_batched": ("collect", "batched"),
     "collect_vs_tunix": ("collect", "google_tunix"),
     "train_vs_tunix": ("train", "google_tunix"),
-    "collect_vs_release": ("collect", "release"),
-    "train_vs_release": ("train", "release"),
 }
 
 
 def run(contender: str, workload: Workload, python: str = sys.executable, **options: Any) -> dict[str, Any]:
-    if contender == "release":
-        # It cannot share an opening, and no text is quicker for it than another.
-        known = dataclasses.asdict(workload).items()
-        with released_tree() as tree:
-            settings = {name: value for name, value in known if name not in ("group", "real_text", "slow_share")}
-            return figures_of(["-m", "benchmarks.contenders.ours"], [settings, options], tree)
-    return figures_of(
-        ["-m", f"benchmarks.contenders.{contender}"], [dataclasses.asdict(workload), options], ROOT, python
-    )
+    return figures_of(["-m", f"benchmarks.contenders.{contender}"], [dataclasses.asdict(workload), options], python)
 
 
 def tunix_python(folder: pathlib.Path) -> str:
@@ -93,7 +83,7 @@ def main() -> None:
     parser.add_argument("--episodes", type=int, default=Workload.episodes)
     parser.add_argument("--grouped", action="store_true", help="real text, in groups of eight with one opening")
     parser.add_argument("--runs", type=int, default=1, help="report the median and range of this many")
-    parser.add_argument("--peers", nargs="*", choices=(*PEERS, "release"), default=PEERS)
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
     parser.add_argument("--tunix-venv", type=pathlib.Path, default=ROOT / ".venv-tunix", help="made if it is missing")
     arguments = parser.parse_args()
     workload = Workload(episodes=arguments.episodes, group=8 if arguments.grouped else 1, real_text=arguments.grouped)

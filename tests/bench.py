@@ -27,7 +27,8 @@ from comap_jax.rollout.scheduler import Scheduler
 from comap_jax.sampling.sampler import Batching, Sampler
 from tests.parts import made
 
-PROMPTING = Prompting(
+PROMPTING = made(
+    Prompting,
     context_length=192,
     draft_tokens=3,
     prediction_tokens=6,
@@ -37,6 +38,8 @@ PROMPTING = Prompting(
     before_future="Foresee",
     ask_refined=" Revise",
     before_hint=" Hint",
+    after_hint=".",
+    ask_ending="",
 )
 BATCHING = Batching(slots=4, lanes=3, prefill_length=8, prefill_lanes=4)
 EVERY_TERM = (

@@ -1,13 +1,10 @@
-"""docs/reproduce.md has a command that loads for each figure, and the estimates that were computed."""
+"""docs/reproduce.md has a command that loads for each figure."""
 
-import dataclasses
-import json
 import re
 import shlex
 
 import pytest
 
-from benchmarks import hours
 from comap_jax.cli.arguments import build_parser
 from comap_jax.experiment import configuration
 from tests.manual import PAGES, ROOT, blocks
@@ -30,7 +27,7 @@ def test_every_cells_command_loads(column):
     _, benchmark, scoring, *_ = column
     blanks = {"BENCHMARK": benchmark, "SCORING": scoring, "RUN": "gs://bucket/run", "URL": "http://127.0.0.1:1/v1"}
     (launch,) = blocks("", [PAGE])
-    train = "comap train " + launch[launch.index("--workdir") :].replace("\\\n", "").replace("SETUP", "")
+    train = "comap train " + launch[launch.index("--workdir") :].replace("\\\n", "")
     (served,) = re.findall(r"`(--config endpoint .*?)`", PAGES[PAGE])
     commands, stored = dict(table("Rows")), {}
     for model in ("Qwen/Qwen3-4B", "Qwen/Qwen3-8B"):
@@ -46,13 +43,3 @@ def test_every_cells_command_loads(column):
         experiment, _ = configuration.load(arguments.config, arguments.set, base)
         assert (experiment.env.name, experiment.model.endpoint is None) == (benchmark, local)
         assert type(experiment.agent).__name__ == AGENTS[method.removesuffix(" with SFT")]
-
-
-def test_the_times_are_those_of_the_result_file():
-    result = json.loads((ROOT / "benchmarks/results/hours.json").read_text())
-    expected = [
-        [name, ", ".join(map(str, dataclasses.astuple(episode)))]
-        + [f"{result[name][size][key]:.1f}" for key in ("training_hours", "scoring_minutes") for size in ("4B", "8B")]
-        for name, (episode, _) in hours.BENCHMARKS.items()
-    ]
-    assert [[name, *rest] for name, _, *rest in table("Train")] == expected

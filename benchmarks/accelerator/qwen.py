@@ -64,7 +64,6 @@ class _Random(Backbone):
 
 
 def _set_up(size: Size) -> tuple[Experiment, Prompts, _Random]:
-    """Nothing is guessed, since what random weights write says nothing of how often a guess is right."""
     runtime.start()
     if jax.default_backend() == "cpu" and size != SMALL:
         raise RuntimeError("JAX finds no GPU or TPU.")

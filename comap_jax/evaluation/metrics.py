@@ -1,4 +1,4 @@
-"""Scores computed from recorded episodes. docs/metrics.md defines them."""
+"""Scores computed from recorded episodes. docs/evaluation.md defines them."""
 
 import collections
 import statistics

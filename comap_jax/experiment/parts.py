@@ -71,7 +71,7 @@ def _builder(kind: Any) -> Any:
             if fault := _fault(value, hints[name]):
                 raise UserError(f"{kind.__name__}.{name} {fault}, not {value!r}.")
         if kind is Env:
-            return kind(**settings | {"options": {**settings.get("options", {}), **others}})
+            settings["options"], others = {**settings.get("options", {}), **others}, {}
         return fixing(kind(**settings), **others)
 
     # Gin reads the defaults from the signature, and writes them into the operative config.

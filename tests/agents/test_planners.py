@@ -62,7 +62,7 @@ def test_the_planner_reads_lone_procedures_the_most_used_edges_and_failures_of_l
     graph["procedures"].append("Wash it")
     graph["edges"].reverse()
     graph["failures"].append({"goal": "Book a flight to Oslo.", "actions": ["pay"]})
-    graphed.actor = dataclasses.replace(graphed.actor, agent=ProPlay(edges=1))
+    graphed.actor = dataclasses.replace(graphed.actor, agent=made(ProPlay, edges=1, failures=2))
     graphed.play()
     (request,) = graphed.policy.heard[-2]
     assert "Wash it" in request and "go sink" in request and "Oslo" not in request

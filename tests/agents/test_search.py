@@ -61,7 +61,7 @@ def test_a_tree_of_thoughts_finds_a_plan_that_starts_poorly(bench, depth, action
 @pytest.mark.parametrize("kind", [Lookahead, Mcts])
 @pytest.mark.parametrize(("depth", "action"), [(1, "go shelf"), (2, "go pantry")])
 def test_searching_a_world_model_sees_as_far_as_its_depth(bench, kind, depth, action):
-    step = first_step(bench, kind(candidates=2, depth=depth), two_roads)
+    step = first_step(bench, made(kind, candidates=2, depth=depth), two_roads)
     assert (step.draft.text, step.action.text, step.revised) == ("go shelf", action, action != "go shelf")
     assert step.prediction.text.startswith("At shelf")
     assert step.search_steps == 0 < step.search_tokens

@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from comap_jax import envs
+from comap_jax.cli import data
 from comap_jax.cli.main import main
 from comap_jax.data.shards import Trajectories
 from comap_jax.errors import UserError
@@ -30,8 +31,43 @@ def completes_a_round(workdir, *arguments):
     return Trajectories(workdir / "trajectories")
 
 
-def actions(store):
-    return sorted((it.opening.text, [step.action.text for step in it.steps]) for it in store.episodes("imitation"))
+def exported_and_imported(folder, *options):
+    """The expert's demonstrations, and the option that makes a run read them back from a file."""
+    first, exported, imported = (str(folder / name) for name in ("first", "out.jsonl", "in.jsonl"))
+    assert main(["collect", *SMOKE, *options, *SETTINGS, "--workdir", first]) == 0
+    assert main(["data", "export", first, "--split", "imitation", "--output", exported]) == 0
+    # So few steps seldom win, and a policy imitates only wins.
+    (file := folder / "out.jsonl").write_text(file.read_text().replace('"success": false', '"success": true'))
+    assert main(["data", "import", exported, *SMOKE, *options, "--output", imported]) == 0
+    return Trajectories(folder / "first" / "trajectories"), f"--set=Warmup.demonstrations_from = {imported!r}"
+
+
+def assert_read_back(store, played):
+    def texts(store):
+        return sorted(
+            (it.opening.text, [(step.action.text, step.observation.text) for step in it.steps])
+            for it in store.episodes("imitation")
+        )
+
+    # The expert would play the very same episodes again.
+    assert all(it.task.startswith("in.jsonl:") for it in store.episodes("imitation")), "not from the file"
+    assert texts(store) == texts(played), "not the same turns"
+
+
+@pytest.mark.parametrize(
+    ("name", "broken", "fault"),
+    [
+        ("comap_jax.cli.data._record", lambda *it, whole=data._record: whole(it[0], it[1][:2], it[2]), "same turns"),
+        ("comap_jax.run.demonstrations.Demonstrations._file", property(lambda _: None, lambda *_: None), "the file"),
+    ],
+    ids=["a turn is lost", "the file is ignored"],
+)
+def test_the_round_trip_fails_if_the_import_is_broken(name, broken, fault, tmp_path, monkeypatch):
+    monkeypatch.setattr(name, broken, raising=False)
+    played, option = exported_and_imported(tmp_path)
+    assert main(["collect", *SMOKE, option, *SETTINGS, "--workdir", str(tmp_path / "run")]) == 0
+    with pytest.raises(AssertionError, match=fault):
+        assert_read_back(Trajectories(tmp_path / "run" / "trajectories"), played)
 
 
 @pytest.mark.slow
@@ -44,17 +80,10 @@ def test_a_benchmark_is_one_config_away_and_trains_on_its_own_exported_demonstra
         env.close()
     except UserError as missing:
         pytest.skip(str(missing))
-    first, exported, imported = (str(tmp_path / name) for name in ("first", "out.jsonl", "in.jsonl"))
-    options = ["--config", config]
-    if env.has_expert:
-        assert main(["collect", *SMOKE, *options, *SETTINGS, "--workdir", first]) == 0
-        assert main(["data", "export", first, "--split", "imitation", "--output", exported]) == 0
-        # So few steps seldom win, and a policy imitates only wins.
-        (file := tmp_path / "out.jsonl").write_text(file.read_text().replace('"success": false', '"success": true'))
-        assert main(["data", "import", exported, *SMOKE, *options, "--output", imported]) == 0
-        options.append(f"--set=Warmup.demonstrations_from = {imported!r}")
-    store = completes_a_round(tmp_path / "run", *options)
-    assert not env.has_expert or actions(store) == actions(Trajectories(tmp_path / "first" / "trajectories"))
+    shown, *option = exported_and_imported(tmp_path, "--config", config) if env.has_expert else [None]
+    store = completes_a_round(tmp_path / "run", "--config", config, *option)
+    if shown:
+        assert_read_back(store, shown)
     played = list(store.episodes("test_round_1"))
     assert played and {episode.task for episode in played} <= set(tasks)
 

@@ -105,3 +105,39 @@ def test_a_config_for_a_model_from_scratch_lends_a_pretrained_one_its_game_and_b
 def test_a_name_that_is_gone_is_refused_with_its_replacement(binding, now):
     with pytest.raises(UserError, match=f"is now {now}"):
         configuration.load([], [binding])
+
+
+@pytest.mark.parametrize(
+    ("binding", "instead"),
+    [
+        ("Planner.step_cost = 0.2", "it is always 0.1"),
+        ("ReferencePenalty.decay = 0.5", "it is always 1.0"),
+        ("Mesh.data = 2", "what Mesh.fsdp and Mesh.tensor leave"),
+        ("Env.memory_gb = 2", "half of the host"),
+        ("warmup/NextState.probes = False", "Experiment.paper = True"),
+    ],
+)
+def test_a_setting_that_is_gone_says_what_stands_in_its_place(binding, instead):
+    with pytest.raises(UserError, match=f"no longer a setting: .*{instead}"):
+        configuration.load([], [binding])
+
+
+def test_a_stored_run_keeps_its_own_value_of_what_is_now_a_constant(tmp_path):
+    fresh, operative = configuration.load(["sokoban_tiny"], [])
+    old = operative + "\nPlanner.step_cost = 0.7\nwarmup/NextState.probes = False\nBatching.speculation = 3\n"
+    (tmp_path / "config.gin").write_text(old)
+    for experiment, stored_again in (
+        configuration.load([], [], stored=old),
+        configuration.load(["sokoban_tiny"], [], resumed=old),
+        configuration.load([str(tmp_path / "config.gin")], []),
+    ):
+        terms = (experiment.warmup.terms, experiment.rounds.terms)
+        assert [term.probes for own in terms for term in own if term.name == "next_state"] == [False, True]
+        assert (experiment.agent.step_cost, experiment.identity()) == (0.7, fresh.identity())
+        assert configuration.load([], [], stored=stored_again)[0] == experiment
+    assert configuration.load(["sokoban_tiny"], [])[0].agent.step_cost == 0.1
+
+
+def test_naming_a_preset_selects_the_recipe_for_a_model_from_scratch(tmp_path):
+    (mine := tmp_path / "mine.gin").write_text("Model.preset = 'mini'\n")
+    assert configuration.load([str(mine)], []) == configuration.load(["base/from_scratch", str(mine)], [])

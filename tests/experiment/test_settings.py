@@ -7,12 +7,18 @@ import re
 
 import pytest
 
+from benchmarks.settings import settings_table
 from comap_jax.errors import UserError
 from comap_jax.experiment import configuration
-from comap_jax.experiment.settings import Experiment
+from comap_jax.experiment.parts import CLASSES, SECTIONS
 from tests.manual import PAGES, ROOT
 
-SECTIONS = {field.name: field.type for field in dataclasses.fields(Experiment) if dataclasses.is_dataclass(field.type)}
+GAME_MODEL_OR_BUDGET = re.compile(
+    r"(Env|Model|small/LocalModel)\..+|Prompting\.(context_length|grids|(draft|refined|prediction)_tokens)"
+    r"|Warmup\.(split|demonstrations|reflection_episodes|epochs|replay)|Evaluation\.\w+_(tasks|episodes)"
+    r"|Rounds\.(count|tasks|group_size|real_steps|max_steps|epochs|replay|world_replay|interim_tasks)"
+    r"|Imagination\.openings|Planner\.budget"
+)
 
 
 def last_name(node):
@@ -69,14 +75,25 @@ def work(experiment):
 
 
 @pytest.mark.parametrize("section", SECTIONS.values(), ids=lambda kind: kind.__name__)
-def test_every_setting_is_read_and_documented_with_its_default(section):
-    (row,) = re.findall(rf"^\| `{section.__name__}`†? \|(.*)", PAGES[ROOT / "docs/configuration.md"], re.MULTILINE)
-    documented = dict(re.findall(r'`(\w+)`†?(?: ("\w+"|-?\d[\d.e-]*|None|True|False))?', row))
-    for field in dataclasses.fields(section):
-        assert (section.__name__, field.name) in reads(), field.name
-        if field.name != "options":
-            stated = documented[field.name]
-            assert ast.literal_eval(stated) == field.default if stated else not isinstance(field.default, int | float)
+def test_every_setting_is_read(section):
+    assert not {(section.__name__, field.name) for field in dataclasses.fields(section)} - reads()
+
+
+def test_the_manual_lists_every_setting_with_its_value_in_both_recipes():
+    assert settings_table() in PAGES[ROOT / "docs/configuration.md"]
+
+
+def test_there_are_few_settings():
+    assert sum(len(dataclasses.fields(kind)) for kind in CLASSES.values()) - len(SECTIONS) <= 180
+
+
+@pytest.mark.parametrize("name", ["quickstart", *(it for it in configuration.packaged() if it.endswith("_tiny"))])
+def test_a_small_config_changes_little_beyond_its_game_model_and_budget(name):
+    def bindings(config):
+        return set(re.findall(r"^[\w/.]+ = .+", configuration.load([config], [])[1], re.MULTILINE))
+
+    changed = {line.partition(" ")[0] for line in bindings(name) - bindings("base/from_scratch")}
+    assert len([setting for setting in changed if not GAME_MODEL_OR_BUDGET.fullmatch(setting)]) <= 15
 
 
 @pytest.mark.parametrize("baseline", ["grpo_only", "gigpo"])

@@ -60,7 +60,7 @@ def test_eval_outlasts_a_preemption_prints_the_scores_and_gives_the_slice_back(c
 def test_the_manual_asks_for_chips_in_zones_that_have_them():
     # Those of Google's page "TPU regions and zones" that are open to every project.
     zones = {"v5e": {"us-central1-a", "us-south1-a", "us-west1-c", "us-west4-a"}}
-    asked = re.findall(r"--zone (\S+) .*--topology (\w+)-", (LAUNCH.parent / "docs/launch.md").read_text())
+    asked = re.findall(r"--zone (\S+) .*--topology (\w+)-", (LAUNCH.parent / "docs/tpu.md").read_text())
     assert asked and all(zone in zones[chip] for zone, chip in asked)
 
 

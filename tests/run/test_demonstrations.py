@@ -131,7 +131,7 @@ def test_a_turn_that_could_be_misread_is_refused_by_its_line(tmp_path, turn, mes
 
 def test_near_misses_teach_the_real_verdict_and_leave_the_demonstration_as_it_was(bench):
     many_tasks = functools.partial(envs.make, "household")
-    plain, probed = (demonstrated(bench, many_tasks, 12, near_misses=count) for count in (0, 3))
+    plain, probed = (demonstrated(bench, many_tasks, 12, near_misses=count, minimal_pairs=0) for count in (0, 3))
     env, refusal, refused = many_tasks(), bench.prompts.observation("Nothing happens.").ids[:1], []
     for before, episode in zip(plain, probed, strict=True):
         assert [dataclasses.replace(step, extras="") for step in episode.steps] == list(before.steps)
