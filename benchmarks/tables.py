@@ -54,22 +54,10 @@ def against_controls(variants: dict[str, list[Result]]) -> str:
     return tables.markdown(headings, (row(name) for name in variants if f"{name}_control" in variants))
 
 
-def first_to_reach(runs: Sequence[Result], path: str, level: float) -> int:
-    """The first round in which a score's mean is at least `level`."""
-    return next(number for number in range(len(runs[0].rounds)) if mean(runs, path, number) >= level)
-
-
 def each(runs: Sequence[Result], path: str, round: int = -1) -> str:
     """A score, for every seed."""
-    form = ".3f" if "f1" in path else ",.0f" if "steps" in path else ".1%"
+    form = ",.0f" if "steps" in path else ".1%"
     return " / ".join(format(mean([run], path, round), form) for run in runs)
-
-
-def by_round(runs: Sequence[Result], **columns: str) -> str:
-    """Each column is a score's path."""
-    rounds = range(len(runs[0].rounds))
-    rows = ([str(number or "Warm-up"), *(each(runs, path, number) for path in columns.values())] for number in rounds)
-    return tables.markdown(["Round", *(name.replace("_", " ").replace(" F1", "-F1") for name in columns)], rows)
 
 
 def origin(variants: dict[str, list[Result]]) -> str:
@@ -89,9 +77,9 @@ def origin(variants: dict[str, list[Result]]) -> str:
 
 def page() -> str:
     environment = jinja2.Environment(undefined=jinja2.StrictUndefined, trim_blocks=True, keep_trailing_newline=True)
-    functions = (measured, experiment, mean, first_to_reach, comparison, against_controls, each, by_round, origin)
+    functions = (measured, experiment, mean, comparison, against_controls, each, origin)
     environment.globals |= {function.__name__: function for function in functions}
-    environment.filters |= {"percent": "{:.1%}".format, "mean": mean}
+    environment.filters["percent"] = "{:.1%}".format
     return environment.from_string(pathlib.Path(__file__).with_name("results.md.jinja").read_text()).render()
 
 

@@ -1,6 +1,8 @@
 """The ways in which a command ends early without a bug."""
 
+import difflib
 import re
+from collections.abc import Sequence
 
 #: By name, so that no client is imported. httpx has the second, aiohttp the next two, and gcsfs's 502 is the last.
 _NO_ANSWER = {"TimeoutError", "TimeoutException", "ClientConnectionError", "ClientPayloadError", "ProxyError"}
@@ -49,3 +51,10 @@ def at_least(section: object, **floors: float) -> None:
         value = getattr(section, name)
         if value is not None and value < floor:
             raise UserError(f"{type(section).__name__}.{name} must be at least {floor}, not {value}.")
+
+
+def suggest(name: str, known: Sequence[str]) -> str:
+    """The end of a message about a name that is not known."""
+    if close := difflib.get_close_matches(name, known, n=1):
+        return f" Did you mean {close[0]}?"
+    return f" Choose from: {', '.join(known)}." if known else " It has no settings at all."

@@ -30,6 +30,7 @@ REPLACED = {
     "Labeling.expert_takeover": "it is 0 with Labeling.dagger, and otherwise 0.5",
     "Mesh.cpu_devices": "set the environment variable JAX_NUM_CPU_DEVICES",
     "Mesh.data": "the data axis takes what Mesh.fsdp and Mesh.tensor leave",
+    "Model.scan": "layers are scanned on an accelerator, and on a CPU if there are many",
     "Model.vocabulary": "a tokenizer takes the tokens that it needs, up to 4,096",
     "Prompting.after_hint": "it closes any bracket that Prompting.before_hint opens",
     "Prompting.ask_ending": "it is asked unless Prompting.world_system is empty",

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import difflib
 import os
 import pathlib
 import re
@@ -15,7 +14,7 @@ import gin
 import comap_jax
 from comap_jax import migrations
 from comap_jax.envs.shared.chat import Endpoint
-from comap_jax.errors import UserError
+from comap_jax.errors import UserError, suggest
 from comap_jax.experiment.parts import CLASSES, SECTIONS, builders
 from comap_jax.experiment.sections import Env
 from comap_jax.experiment.settings import Experiment
@@ -143,7 +142,7 @@ def _find(config: str, beside: pathlib.Path | None = None) -> pathlib.Path:
     for candidate in ((beside or pathlib.Path()) / path, path, CONFIGS / config, CONFIGS / f"{config}.gin"):
         if candidate.is_file():
             return candidate
-    raise UserError(f"{config!r} is no file and no packaged config.{_suggest(config, packaged())}")
+    raise UserError(f"{config!r} is no file and no packaged config.{suggest(config, packaged())}")
 
 
 def _parse_file(path: pathlib.Path, macros: _Macros, including: tuple[pathlib.Path, ...] = ()) -> None:
@@ -220,13 +219,13 @@ def _bind(scope: str, selector: str, name: str, value: Any) -> None:
         raise UserError(f"{selector}.{name} is no longer a setting: {instead}. Delete the line.")
     settings = [field.name for field in dataclasses.fields(kind)] if kind else []
     if kind and kind is not Env and name not in settings:
-        raise UserError(f"{selector} has no setting {name!r}.{_suggest(name, settings)}")
+        raise UserError(f"{selector} has no setting {name!r}.{suggest(name, settings)}")
     try:
         gin.bind_parameter((scope, selector, name), value)
     except ValueError as error:
         if kind:
             raise
-        raise UserError(f"{_first_line(error)}{_suggest(selector, sorted(CLASSES))}") from error
+        raise UserError(f"{_first_line(error)}{suggest(selector, sorted(CLASSES))}") from error
 
 
 def is_known(selector: str) -> bool:
@@ -241,13 +240,6 @@ def is_known(selector: str) -> bool:
 def _settings_named(name: str) -> list[str]:
     fields = ((section, field) for section, kind in CLASSES.items() for field in dataclasses.fields(kind))
     return [f"{section}.{name}" for section, field in fields if field.name == name]
-
-
-def _suggest(name: str, known: Sequence[str]) -> str:
-    close = difflib.get_close_matches(name, known, n=1)
-    if not known:
-        return " It has no settings at all."
-    return f" Did you mean {close[0]}?" if close else f" Choose from: {', '.join(known)}."
 
 
 def _first_line(error: Exception) -> str:
