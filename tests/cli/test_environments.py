@@ -54,10 +54,15 @@ def assert_read_back(store, played):
     assert texts(store) == texts(played), "not the same turns"
 
 
+def only_the_first_turn(shown, converted=data._converted):
+    record = converted(shown)
+    return record | {"messages": record["messages"][:3], "rewards": record["rewards"][:1]}
+
+
 @pytest.mark.parametrize(
     ("name", "broken", "fault"),
     [
-        ("comap_jax.cli.data._record", lambda *it, whole=data._record: whole(it[0], it[1][:2], it[2]), "same turns"),
+        ("comap_jax.cli.data._converted", only_the_first_turn, "same turns"),
         ("comap_jax.run.demonstrations.Demonstrations._file", property(lambda _: None, lambda *_: None), "the file"),
     ],
     ids=["a turn is lost", "the file is ignored"],

@@ -112,6 +112,9 @@ def test_a_name_that_is_gone_is_refused_with_its_replacement(binding, now):
     [
         ("Planner.step_cost = 0.2", "it is always 0.1"),
         ("ReferencePenalty.decay = 0.5", "it is always 1.0"),
+        ("Endpoint.retries = -1", "it is always 3"),
+        ("Endpoint.temperature = -1", "it is always 0.0"),
+        ("LocalModel.temperature = -1", "it is always 0.0"),
         ("Mesh.data = 2", "what Mesh.fsdp and Mesh.tensor leave"),
         ("Env.memory_gb = 2", "half of the host"),
         ("warmup/NextState.probes = False", "Experiment.paper = True"),

@@ -81,7 +81,7 @@ def test_smollm2_stops_where_transformers_does(smollm2, tokenizer):
 
 
 def test_bad_settings_are_refused(tmp_path):
-    for wrong in ({"max_tokens": 0}, {"context_length": 300}, {"temperature": -1}):
+    for wrong in ({"max_tokens": 0}, {"context_length": 300}):
         with pytest.raises(UserError, match=next(iter(wrong))):
             made(LocalModel, **wrong)
     with pytest.raises(UserError, match="does not exist"):

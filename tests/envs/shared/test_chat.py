@@ -150,7 +150,7 @@ def test_a_wrong_setting_is_named_and_not_retried(mock, reply, cause):
 
 
 def test_bad_settings_are_refused(mock, monkeypatch):
-    for wrong in ({"url": ""}, {"model": ""}, {"timeout": 0}, {"retries": -1}, {"max_tokens": 0}, {"temperature": -1}):
+    for wrong in ({"url": ""}, {"model": ""}, {"timeout": 0}, {"max_tokens": 0}):
         with pytest.raises(UserError, match=next(iter(wrong))):
             made(Endpoint, **{"url": mock.url, "model": "m"} | wrong)
     for text in ("", "[]", "{'seed': 1}"):
