@@ -1,17 +1,20 @@
-"""Reads demonstrations from OpenAI `messages` or ShareGPT `conversations`, as JSON or JSON Lines."""
+"""Reads demonstrations from OpenAI `messages` or ShareGPT `conversations`, as JSON, JSON Lines or Parquet."""
 
 import json
 import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeGuard
 
+import pyarrow.parquet
+
 from comap_jax.data.actions import names_an_action
+from comap_jax.data.tool_logs import THOUGHTS, as_turns
 from comap_jax.envs.endings import Ending
 from comap_jax.envs.protocol import MOST_REWARD
 from comap_jax.errors import UserError
 from comap_jax.files import locate
 
-_ENVIRONMENT, _SYSTEM = ("user", "human", "tool", "observation"), ("system", "developer")
+_ENVIRONMENT, _SYSTEM = ("user", "human", "tool", "function", "observation"), ("system", "developer")
 _PLAYER = ("assistant", "gpt", "model")
 _MOST_BYTES = 1 << 30
 _SPACE = re.compile(r"\s*")
@@ -20,7 +23,6 @@ _MARKS = dict.fromkeys(("loss", "weight", "loss_weight", "loss_scale", "loss_mas
 _MARKS |= {"train": True, "training": True, "trainable": True, "masked": False}
 #: The same, for "it was won".
 _OUTCOMES = dict.fromkeys(("success", "is_success", "won", "resolved", "kto_tag"), True)
-_THOUGHTS = ("reasoning_content", "reasoning", "thinking", "thought")
 #: Fields that would change what is learnt, and that nothing here honours.
 _UNREAD = re.compile(
     r"(.*_)?(loss|mask|weight|train|training|trainable)s?(_.*)?|labels|(tool|function)_calls?|refusal|channel"
@@ -75,9 +77,12 @@ def read(file: str) -> list[Conversation]:
     try:
         if path.stat().length > _MOST_BYTES:
             raise UserError(f"{file} is over {_MOST_BYTES >> 30} GiB, and is read whole. Give a part of it.")
-        text = path.read_bytes().decode("utf-8-sig")
-    except OSError as error:
-        raise UserError(f"Cannot read the demonstrations in {file}: {error.strerror or error}.") from error
+        stored = path.read_bytes()
+        text = _json_lines(stored) if stored.startswith(b"PAR1") else stored.decode("utf-8-sig")
+    except (OSError, pyarrow.ArrowException) as error:
+        raise UserError(
+            f"Cannot read the demonstrations in {file}: {getattr(error, 'strerror', '') or error}."
+        ) from error
     except UnicodeError as error:
         raise UserError(f"{file} is not UTF-8 text ({error}). Save it as UTF-8.") from error
     read, line, counted = [], 1, 0
@@ -96,6 +101,13 @@ def read(file: str) -> list[Conversation]:
     # Rules that every conversation begins with are the game's, which the run's own instructions stand in for.
     shared = len(read) > 1 and len({rules for _, rules in read}) == 1
     return [it if shared else it._replace(briefing=briefed(it.briefing, rules).strip()) for it, rules in read]
+
+
+def _json_lines(parquet: bytes) -> str:
+    """A line for each row. A table gives every object the keys of all the others, as nulls, which are dropped."""
+    rows = json.dumps(pyarrow.parquet.read_table(pyarrow.BufferReader(parquet)).to_pylist(), default=str)
+    own = json.loads(rows, object_hook=lambda it: {key: value for key, value in it.items() if value is not None})
+    return "\n".join(map(json.dumps, own))
 
 
 def _records(text: str) -> Iterator[tuple[int, Any]]:
@@ -124,7 +136,8 @@ def _conversation(place: str, record: Any) -> tuple[Conversation, str]:
         raise ValueError('a record needs a list of "messages" or "conversations", and only one')
     briefing = [_content(fields[key])[0] for key in ("system", "system_prompt") if key in fields]
     said: list[_Message] = []
-    for number, message in enumerate(map(_message, listed[0]), 1):
+    for number, given in as_turns(listed[0]):
+        message = _message(given)
         if message.role in _SYSTEM and not said:
             briefing.append(message.text)
         elif message.role in _SYSTEM or (message.role in _PLAYER) != len(said) % 2:
@@ -229,9 +242,9 @@ def _content(given: Any) -> tuple[str, str]:
             raise ValueError(f'"{min(marked)}" is on a part of a turn, but a turn is learnt whole or not at all')
         kind = part.get("type", "text")
         words = part.get("text", part.get(str(kind)))
-        if not isinstance(words, str) or kind not in ("text", "input_text", "output_text", *_THOUGHTS):
+        if not isinstance(words, str) or kind not in ("text", "input_text", "output_text", *THOUGHTS):
             raise ValueError("a message holds something other than text")
-        text, thought = (text, f"{thought} {words}") if kind in _THOUGHTS else (text + words, thought)
+        text, thought = (text, f"{thought} {words}") if kind in THOUGHTS else (text + words, thought)
     (text + thought).encode()  # JSON can spell half of a character, which no tokenizer reads.
     return text.replace("\r\n", "\n"), thought
 
@@ -243,6 +256,6 @@ def _message(message: Any) -> _Message:
         raise ValueError(f"a message has the role {role[:40]!r}, and not user, assistant, human, gpt or system")
     text, thought = _content(fields.get("content", fields.get("value")))
     # Some servers give one thought under two names.
-    thoughts = dict.fromkeys([*(_content(fields[key])[0] for key in _THOUGHTS if key in fields), thought.strip()])
+    thoughts = dict.fromkeys([*(_content(fields[key])[0] for key in THOUGHTS if key in fields), thought.strip()])
     learnt = _verdict(fields, _MARKS) if kind in _PLAYER else None
     return _Message(kind, text, learnt, " ".join(" ".join(thoughts).split()))

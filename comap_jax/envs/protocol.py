@@ -82,6 +82,10 @@ class Language:
         """A form in which two spellings of one action are equal."""
         return " ".join(action.lower().split())
 
+    def is_foreign(self, action: str) -> bool:
+        """Whether a demonstrated action is surely of some other game."""
+        return False
+
     def outdated(self, action: str) -> str:
         """Why a demonstrated action belongs to another release of the game, if it does."""
         return ""

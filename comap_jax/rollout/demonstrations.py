@@ -105,7 +105,14 @@ def _texts(demonstration: moves.Demonstration, language: Language, prompting: Pr
 
 
 def read_demonstrations(file: str, language: Language) -> list[moves.Demonstration]:
-    return [_imported(conversation, file, language) for conversation in conversations.read(file)]
+    shown = [_imported(conversation, file, language) for conversation in conversations.read(file)]
+    actions = [action for it in shown for _, action, *_ in it.turns]
+    if len(foreign := list(filter(language.is_foreign, actions))) > len(actions) / 2:
+        raise UserError(
+            f"Most actions in {file}, such as {foreign[0][:40]!r}, are not of the game that the run would play and "
+            "be scored on. Name the file's own game in Env.name."
+        )
+    return shown
 
 
 def _imported(conversation: conversations.Conversation, file: str, language: Language) -> moves.Demonstration:

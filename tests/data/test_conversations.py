@@ -122,7 +122,7 @@ def one(tmp_path, *said, turn=(), **record):
     ("given", "named"),
     [
         ({"turn": {"train_detail": [{"train": False}]}}, "train_detail"),
-        ({"turn": {"function_call": {"name": "go"}}}, "function_call"),
+        ({"function_call": {"name": "go"}}, "function_call"),
         ({"turn": {"channel": "analysis"}}, "channel"),
         ({"turn": {"content": [{"type": "text", "text": "go", "train": False}]}}, "train"),
         ({"turn": {"loss_scale": 0.5}}, "loss_scale"),

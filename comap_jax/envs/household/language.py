@@ -20,6 +20,9 @@ class HouseholdLanguage(Language):
         "wash ITEM (at the sink), warm ITEM (at the stove)."
     )
 
+    def is_foreign(self, action: str) -> bool:
+        return not re.match(r"(go|open|take|put|wash|warm)\b", self.canonical(action))
+
     def facts(self, known: Facts, text: str) -> Facts:
         if view := _VIEW.search(text):
             verb, place, shut, items = view.groups()
