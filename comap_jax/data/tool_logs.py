@@ -53,6 +53,6 @@ def _spelt(given: Any, number: int) -> str:
     function = given.get("function", given) if isinstance(given, dict) else None
     function = function if isinstance(function, dict) else {}
     name, arguments = function.get("name"), _parsed(function.get("arguments") or function.get("parameters") or {})
-    if not (isinstance(name, str) and isinstance(arguments, dict)):
+    if not (name and isinstance(name, str) and isinstance(arguments, dict)):
         raise ValueError(f"a call in message {number} needs a name, and arguments that are a JSON object")
     return str(Call(name, arguments))
