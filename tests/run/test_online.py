@@ -57,7 +57,7 @@ def backbone(tmp_path_factory):
     import transformers
 
     texts = [*CUTS, *COLOURS, "All quiet.", "The alarm rings.", "won 1", "lost", envs.Language.instructions]
-    texts += configuration.load([], ["Model.pretrained = 'any'"])[0].prompting.phrases("").values()
+    texts += configuration.load([], ["Model.pretrained = 'any'"])[0].prompting.phrases("{instructions}").values()
     tokenizer, folder = train_tokenizer(texts * 4), tmp_path_factory.mktemp("backbone")
     tokenizer.save(folder)
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1}
