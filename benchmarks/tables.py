@@ -69,7 +69,7 @@ def origin(variants: dict[str, list[Result]]) -> str:
     )
     others = ", and likewise for each other row and seed" if len(runs) > 1 else ""
     return (
-        f"`{first[0].command}`{others}. {first[0].scores['episodes']} tasks of "
+        f"`{next(run.command for run in first if run.command)}`{others}. {first[0].scores['episodes']} tasks of "
         f"`{first[0].scores['split']}`. The full method took {times}, shared with other work. "
         f"Commit{'s' * (len(commits) > 1)} {', '.join(commits)}."
     )
