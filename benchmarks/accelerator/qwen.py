@@ -23,6 +23,7 @@ from comap_jax.data.packing import Packing, pack
 from comap_jax.data.prompts import Prompts
 from comap_jax.data.rows import Example
 from comap_jax.distributed import sharding
+from comap_jax.evaluation.collected import sampling_speed
 from comap_jax.experiment.sections import Env
 from comap_jax.experiment.settings import Experiment
 from comap_jax.models import qwen3
@@ -31,10 +32,10 @@ from comap_jax.models.roles import POLICY, ROLES, WORLD_MODEL, Weights
 from comap_jax.objectives import formulas
 from comap_jax.objectives.objective import summed_losses
 from comap_jax.objectives.term import Decision, Scores, Term
-from comap_jax.run import speed
 from comap_jax.run.context import RolloutContext
 from comap_jax.sampling.requests import Request
 from comap_jax.sampling.sampler import Batching
+from comap_jax.training import meter
 from comap_jax.training.trainer import Trainer
 
 #: The mean gap, in nats, that bfloat16 may leave between two ways of computing a token's log-probability.
@@ -133,7 +134,7 @@ def collect(size: Size) -> Figures:
             one, scheduler = dataclasses.replace(actor, max_steps=steps).play, context.scheduler(backbone, weights)
             compiled = compilation.count()
             played = scheduler.run([functools.partial(one, task=str(i), seed=str(i)) for i in range(episodes)])
-            figures = speed.sampling_speed(scheduler, sum(len(episode.steps) for episode in played))
+            figures = sampling_speed(scheduler, sum(len(episode.steps) for episode in played))
             figures["timed_seconds"] = figures.pop("seconds")
             return figures | {"compilations_while_timed": compilation.count() - compiled}
 
@@ -165,12 +166,12 @@ def train(size: Size) -> Figures:
     compiled, began, steps = compilation.count(), time.perf_counter(), []
     for batch in ours.batches_of(episodes, prompts, experiment.packing, shards):
         state, metrics = trainer.step(state, backbone.frozen, batch, 1e-5, 0)
-        steps.append(metrics | speed.batch_work(backbone.model, batch))
+        steps.append(metrics | meter.batch_work(backbone.model, batch))
     steps, seconds, compiled = jax.device_get(steps), time.perf_counter() - began, compilation.count() - compiled
     real, padding, flops, skipped = (
         float(sum(step[name] for step in steps)) for name in ("tokens", "padding", "flops", "skipped")
     )
-    yield speed.rates(backbone.model, seconds, real, len(episodes) * workload.decisions, flops) | peak_memory()
+    yield meter.rates(backbone.model, seconds, real, len(episodes) * workload.decisions, flops) | peak_memory()
     yield {"timed_seconds": seconds, "compilations_while_timed": compiled, "padding_share": padding / (padding + real)}
     if skipped:
         yield {"status": "wrong", "steps_that_were_not_finite": skipped}

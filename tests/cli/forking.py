@@ -30,6 +30,7 @@ def _run(script, arguments, variables, outputs):
     os.environ.update(variables)
     for name, kind in _OPTIONS.items():
         jax.config.update(name.lower(), kind(variables[name]))
+    sys.path.insert(0, "")  # As `python -c` does.
     sys.argv, sys.modules["__main__"] = ["-c", *arguments], type(sys)("__main__")
     try:
         exec(script, vars(sys.modules["__main__"]))

@@ -49,6 +49,8 @@ def cut_short(words):
         return [*words, "--source", "games.zip"]
     # A budget that would cut the replies of a user's own game is refused.
     small = SMALL if any("Env.name" in word for word in words) else [*SMALL, "Prompting.prediction_tokens = 8"]
+    if "no_foresight" in words:  # The recipe of the small model that stands in has none to take away.
+        small = [*small, "RefinedDraft.weight = 1.0"]
     if words[0] == "ablate" and "--runs" not in words:  # Each variant's rounds would compile a step of their own.
         return [*words, *(f"--set={it}" for it in (*small, "Rounds.count = 0"))]
     if words[0] == "train" and "smoke" not in words:

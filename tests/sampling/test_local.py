@@ -5,6 +5,7 @@ import transformers
 
 from comap_jax.errors import UserError
 from comap_jax.sampling.local import LocalModel
+from comap_jax.settable import fixing
 from tests.parts import made
 
 torch = pytest.importorskip("torch", reason="transformers, the oracle, needs torch")
@@ -66,7 +67,7 @@ def test_a_long_conversation_is_read_whole_unless_a_length_is_set(small, tokeniz
 
 @pytest.mark.slow
 def test_the_seed_decides_a_sampled_reply(small):
-    model = dataclasses.replace(small[0], temperature=1.0)
+    model = fixing(small[0], temperature=1.0)
     first, other, again = (model.reply(dialogue("Be brief.", "Hi"), seed) for seed in (1, 2, 1))
     assert first == again != other
 
