@@ -38,21 +38,6 @@ def passing_fault(error: BaseException | None) -> PassingFault | None:
     return passing_fault(error.__cause__)
 
 
-def at_most(section: object, **ceilings: int) -> None:
-    """Refuses a setting that is far above any real use, before it fills the memory."""
-    for name, ceiling in ceilings.items():
-        if (getattr(section, name) or 0) > ceiling:
-            raise UserError(f"{type(section).__name__}.{name} must be at most {ceiling:,}.")
-
-
-def at_least(section: object, **floors: float) -> None:
-    """Refuses a setting that is below its floor."""
-    for name, floor in floors.items():
-        value = getattr(section, name)
-        if value is not None and value < floor:
-            raise UserError(f"{type(section).__name__}.{name} must be at least {floor}, not {value}.")
-
-
 def suggest(name: str, known: Sequence[str]) -> str:
     """The end of a message about a name that is not known."""
     if close := difflib.get_close_matches(name, known, n=1):

@@ -5,8 +5,6 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeGuard
 
-import pyarrow.parquet
-
 from comap_jax.data.actions import names_an_action
 from comap_jax.data.tool_logs import THOUGHTS, as_turns
 from comap_jax.envs.endings import Ending
@@ -79,10 +77,8 @@ def read(file: str) -> list[Conversation]:
             raise UserError(f"{file} is over {_MOST_BYTES >> 30} GiB, and is read whole. Give a part of it.")
         stored = path.read_bytes()
         text = _json_lines(stored) if stored.startswith(b"PAR1") else stored.decode("utf-8-sig")
-    except (OSError, pyarrow.ArrowException) as error:
-        raise UserError(
-            f"Cannot read the demonstrations in {file}: {getattr(error, 'strerror', '') or error}."
-        ) from error
+    except OSError as error:
+        raise UserError(f"Cannot read the demonstrations in {file}: {error.strerror or error}.") from error
     except UnicodeError as error:
         raise UserError(f"{file} is not UTF-8 text ({error}). Save it as UTF-8.") from error
     read, line, counted = [], 1, 0
@@ -105,7 +101,12 @@ def read(file: str) -> list[Conversation]:
 
 def _json_lines(parquet: bytes) -> str:
     """A line for each row. A table gives every object the keys of all the others, as nulls, which are dropped."""
-    rows = json.dumps(pyarrow.parquet.read_table(pyarrow.BufferReader(parquet)).to_pylist(), default=str)
+    import pyarrow.parquet
+
+    try:
+        rows = json.dumps(pyarrow.parquet.read_table(pyarrow.BufferReader(parquet)).to_pylist(), default=str)
+    except pyarrow.ArrowException as error:
+        raise OSError(str(error)) from error
     own = json.loads(rows, object_hook=lambda it: {key: value for key, value in it.items() if value is not None})
     return "\n".join(map(json.dumps, own))
 

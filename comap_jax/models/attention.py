@@ -13,8 +13,6 @@ from comap_jax.models import kernels
 from comap_jax.models.execution import Execution
 from comap_jax.models.kernels import Ends, Keys, Queries
 
-KERNELS = ("blocks", "pallas", "cudnn", "cpu")
-
 
 class Attention(Protocol):
     @property

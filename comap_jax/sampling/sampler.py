@@ -4,17 +4,18 @@ import collections
 import dataclasses
 import itertools
 from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 
-from comap_jax.errors import UserError, at_least, at_most
+from comap_jax.errors import UserError
 from comap_jax.models import qwen3
 from comap_jax.models.flops import useful_flops
 from comap_jax.sampling.cache import Cache, keys_read, page_size
 from comap_jax.sampling.pages import Pages, spelt
 from comap_jax.sampling.programs import COUNT, START, TOKENS, WANTS_ALTERNATIVES, Lanes, Written, programs
 from comap_jax.sampling.requests import Completion, Progress, Request
+from comap_jax.settable import Within
 
 #: A smaller call than this saves too little to be worth compiling.
 _FEWEST_LANES = 8
@@ -28,20 +29,15 @@ _FULL_ENOUGH = 0.75
 class Batching:
     """The sampler's shapes. `slots` episodes are in flight; one call serves up to `lanes` of them."""
 
-    slots: int = 64
-    lanes: int = 32
+    slots: Annotated[int, Within(1, 2**16)] = 64
+    lanes: Annotated[int, Within(1)] = 32
     #: A prompt is read in pieces of this many tokens, `prefill_lanes` pieces a call.
-    prefill_length: int = 8
-    prefill_lanes: int = 16
+    prefill_length: Annotated[int, Within(1, 2**16)] = 8
+    prefill_lanes: Annotated[int, Within(1, 2**16)] = 16
     #: The tokens that the cache holds for each role. With None, a whole context for every slot.
-    cache_tokens: int | None = None
+    cache_tokens: Annotated[int, Within(1, 2**31)] | None = None
     #: The most steps that one call takes by itself. A small model's step costs less than the call does.
-    burst: int = 1
-
-    def __post_init__(self) -> None:
-        at_least(self, slots=1, lanes=1, prefill_length=1, prefill_lanes=1, cache_tokens=1, burst=1)
-        at_most(self, slots=2**16, prefill_length=2**16, prefill_lanes=2**16, cache_tokens=2**31)
-        at_most(self, burst=256)
+    burst: Annotated[int, Within(1, 256)] = 1
 
     def pages(self, length: int, size: int) -> int:
         """For each role, if a sequence has up to `length` tokens."""
