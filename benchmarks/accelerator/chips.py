@@ -10,9 +10,9 @@ import jax.numpy as jnp
 
 from benchmarks.accelerator.sizes import Size
 from comap_jax.distributed.hosts import hardware
-from comap_jax.models import attention, flops
+from comap_jax.models import attention, flops, trials
 from comap_jax.models.config import preset
-from comap_jax.models.kernels import blocks, cudnn
+from comap_jax.models.kernels import cudnn
 
 Figures = Iterator[dict[str, Any]]
 
@@ -30,19 +30,23 @@ def device(size: Size) -> Figures:
 
 
 def kernels(size: Size) -> Figures:
-    """Each kernel's relative error against the plain JAX one, in bfloat16, over its values and three gradients.
+    """Each kernel's relative error against the plain JAX one, in bfloat16, over its values and any gradients.
 
     XLA's dense attention checks the plain one in turn. On a CPU, the TPU's kernel is interpreted.
     """
-    own = "cudnn" if jax.default_backend() == "gpu" else "pallas"
-    trials = {f"{own}_at_{length}": (attention.kernel(own), length) for length in size.row_lengths}
-    dense = min(size.row_lengths[0], 1024)
-    trials = {f"dense_at_{dense}": (functools.partial(cudnn.tree_attention, implementation="xla"), dense)} | trials
-    for name, (kernel, length) in trials.items():
+    own, shape = "cudnn" if jax.default_backend() == "gpu" else "pallas", preset(size.workload.model)
+    kernel, dense = attention.kernel(own), min(size.row_lengths[0], 1024)
+    plan = {
+        f"dense_at_{dense}": (trials.tree_error, functools.partial(cudnn.tree_attention, implementation="xla"), dense)
+    }
+    for length in size.row_lengths:
+        plan[f"{own}_at_{length}"] = trials.tree_error, kernel.tree_attention, length
+        plan[f"{own}_paged_at_{length}"] = trials.paged_error, kernel.paged_attention, length
+    for name, (error_of, attend, length) in plan.items():
         try:
-            error = blocks.disagreement(kernel, preset(size.workload.model), jnp.bfloat16, length)
+            error = error_of(attend, shape, jnp.bfloat16, length)
         except Exception as failure:  # The other trials are still worth having.
             yield {name: f"{type(failure).__name__}: {failure}"[:1000], "status": "failed"}
         else:
-            yield {name: error} | ({} if error < blocks.HALF_PRECISION_TOLERANCE else {"status": "wrong"})
+            yield {name: error} | ({} if error < trials.TOLERANCE else {"status": "wrong"})
     yield peak_memory()

@@ -13,10 +13,9 @@ from comap_jax.backbones.settings import Model
 from comap_jax.distributed import sharding
 from comap_jax.distributed.mesh import sampling_mesh
 from comap_jax.errors import UserError
-from comap_jax.models import hub, pretrained, qwen3, reading
+from comap_jax.models import hub, pretrained, qwen3, reading, trials
 from comap_jax.models.config import Architecture, Lora, preset
 from comap_jax.models.execution import Execution
-from comap_jax.models.kernels import cpu, cudnn
 from comap_jax.models.qwen3 import Qwen3, Variables
 from comap_jax.models.roles import POLICY, ROLES, WORLD_MODEL, Weights, of_role, weights_of
 from comap_jax.models.tokenizer import Tokenizer
@@ -37,18 +36,6 @@ def architecture(settings: Model, tokenizer: Tokenizer) -> Architecture:
     return shape
 
 
-def _attention(wanted: str, platform: str, shape: Architecture, dtype: jnp.dtype) -> str:
-    if wanted == "cpu":
-        fault = cpu.fault(shape, dtype) if platform == "cpu" else f"this is a {platform.upper()}"
-        if fault:
-            raise UserError(f'The kernels of Model.attention = "cpu" cannot be used: {fault}. Set it to "auto".')
-    if wanted != "auto":
-        return wanted
-    if platform == "cpu":
-        return "blocks" if cpu.fault(shape, dtype) else "cpu"
-    return "pallas" if platform == "tpu" else "cudnn" if cudnn.works(shape, dtype) else "blocks"
-
-
 class Backbone:
     """Nothing is loaded until it is asked for. `local_devices` are those that this host samples on."""
 
@@ -64,7 +51,7 @@ class Backbone:
         shape, platform = shape or architecture(settings, tokenizer), mesh.devices.flat[0].platform
         native = "float32" if platform == "cpu" else "bfloat16"
         dtype = jnp.dtype(native if settings.dtype == "auto" else settings.dtype)
-        attention = _attention(settings.attention, platform, shape, dtype)
+        attention, paged = (trials.chosen(settings.attention, use, platform, shape, dtype) for use in trials.USES)
         scan = platform != "cpu" if settings.scan is None else settings.scan
         deep = settings.scan is None and shape.layers > _MOST_UNROLLED_LAYERS
         execution = Execution(scan or deep, settings.rematerialise, attention, mesh)
@@ -86,7 +73,7 @@ class Backbone:
         self._merges = platform == "cpu" and dtype == jnp.float32
         self.sampling_model = self.model.clone(
             lora=None if self._merges else settings.lora,
-            execution=Execution(scan, attention=attention, mesh=self.sampling_mesh),
+            execution=Execution(scan, attention=paged, mesh=self.sampling_mesh),
         )
 
     def of(self, role: str) -> "Backbone":

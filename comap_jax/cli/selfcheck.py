@@ -17,8 +17,7 @@ from comap_jax.distributed.hosts import Hosts
 from comap_jax.errors import UserError
 from comap_jax.experiment.settings import Experiment
 from comap_jax.files import write_atomically
-from comap_jax.models import attention
-from comap_jax.models.kernels import blocks
+from comap_jax.models import attention, trials
 from comap_jax.models.roles import POLICY, ROLES
 from comap_jax.models.vocabulary import train_tokenizer
 from comap_jax.rollout import moves
@@ -94,10 +93,9 @@ class SelfCheck:
         name, length = model.execution.attention, self._experiment.packing.row_length
         if name == "blocks":
             return "skipped, since this run uses the reference itself"
-        error = max(
-            self._hosts.each(lambda: [blocks.disagreement(attention.kernel(name), model.shape, model.dtype, length)])
-        )
-        if not error < blocks.HALF_PRECISION_TOLERANCE:
+        attend = attention.kernel(name).tree_attention
+        error = max(self._hosts.each(lambda: [trials.tree_error(attend, model.shape, model.dtype, length)]))
+        if not error < trials.TOLERANCE:
             raise UserError(f'The {name} kernel is off by {error:.1%}. Set Model.attention = "blocks", and report it.')
         return f"{name} is within {error:.2%} of the reference, in values and gradients"
 

@@ -30,7 +30,7 @@ class Attention(Protocol):
 
 def kernel(name: str) -> Any:
     """Imported when asked for, since Pallas is slow to load."""
-    return importlib.import_module(f"{kernels.__name__}.{name}").tree_attention
+    return importlib.import_module(f"{kernels.__name__}.{name}")
 
 
 @struct.dataclass
@@ -48,7 +48,7 @@ class TreeAttention:
     def __call__(
         self, queries: Queries, keys: Keys, values: Keys, cache: None, layer: Array, execution: Execution
     ) -> tuple[Queries, None]:
-        attend, mesh = kernel(execution.attention), execution.mesh
+        attend, mesh = kernel(execution.attention).tree_attention, execution.mesh
         if mesh and mesh.size > 1:  # Each device attends within its own rows and heads, and skips its own blocks.
             heads, rows = sharding.named("heads", keys.shape, mesh), sharding.named("rows", self.ends.shape, mesh)
             specs = (heads.spec, heads.spec, heads.spec, rows.spec)

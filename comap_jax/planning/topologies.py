@@ -69,7 +69,8 @@ class Topology:
 
     @property
     def chips_per_host(self) -> int:
-        return self.chips if self.shape in _FLAT and self.chips <= 8 else 4
+        """Cloud TPU may put eight on one host, and GKE never does. What fits on four fits on both."""
+        return min(self.chips, 4)
 
     @property
     def hosts(self) -> int:

@@ -7,19 +7,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
+from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, Int
 
+from comap_jax.models.attention import kernel
 from comap_jax.models.execution import Execution
-from comap_jax.models.kernels import HIDDEN, Keys, Queries, cpu
-from comap_jax.models.kernels.blocks import fold, product
+from comap_jax.models.kernels import Keys, PageTable, Queries, Reach, blocks, cpu
 from comap_jax.models.qwen3 import Qwen3
 
-#: Keys as the right operand of a product wants them.
-Transposed = Float[Array, "lanes kv_heads head_dim page"]
 #: A layer, and each token's page and place in the page.
 _Places = tuple[Array, Array, Array]
-#: This many lanes read pages together, as far as the longest of them reaches.
-_GROUP = 8
 
 
 class ByToken(NamedTuple):
@@ -39,9 +36,14 @@ class ByToken(NamedTuple):
 
         return ByToken(put(self.keys, keys), put(self.values, values))
 
-    def read(self, layer: Array, pages: Array, heads: int) -> tuple[Transposed, Keys]:
-        keys, values = (x[layer, pages].reshape(len(pages), self.page_size, heads, -1) for x in self)
-        return keys.transpose(0, 2, 3, 1), values.swapaxes(1, 2)
+    def attend(self, layer: Array, queries: Queries, pages: PageTable, reach: Reach, execution: Execution) -> Queries:
+        attend, mesh = kernel(execution.attention).paged_attention, execution.mesh
+        if mesh and mesh.size > 1:  # Each device attends within its own heads.
+            heads, pool, whole = P(None, "tensor"), P(None, None, "tensor"), P()
+            specs = (heads, pool, pool, whole, whole)
+            attend = jax.shard_map(attend, mesh=mesh, in_specs=specs, out_specs=heads, check_vma=False)
+        pools = (x.reshape(-1, *x.shape[2:]) for x in self)
+        return attend(queries, *pools, layer * self.keys.shape[1] + pages, reach)
 
 
 class ByHead(NamedTuple):
@@ -61,15 +63,16 @@ class ByHead(NamedTuple):
             self.values.at[layer, pages, :, offsets].set(values.swapaxes(1, 2), mode="drop"),
         )
 
-    def read(self, layer: Array, pages: Array, heads: int) -> tuple[Transposed, Keys]:
-        return self.keys[layer, pages], self.values[layer, pages]
+    def attend(self, layer: Array, queries: Queries, pages: PageTable, reach: Reach, execution: Execution) -> Queries:
+        return blocks.over_pages(lambda own: (self.keys[layer, own], self.values[layer, own]), queries, pages, reach)
 
 
 Cache = ByToken | ByHead
 
 
 def _is_by_head(execution: Execution) -> bool:
-    return execution.platform == "cpu" and (execution.mesh is None or execution.mesh.size == 1)
+    alone = execution.mesh is None or execution.mesh.size == 1
+    return alone and execution.platform == "cpu" and execution.attention in ("cpu", "blocks")
 
 
 def page_size(execution: Execution) -> int:
@@ -99,8 +102,8 @@ def copy_pages(cache: Cache, pairs: Int[Array, "most source_copy"], count: Int[A
 
 def keys_read(last_positions: Int[np.ndarray, "passes lanes"], execution: Execution) -> int:
     """How many places of the cache `CachedAttention` reads in a layer, live or not."""
-    group = math.gcd(last_positions.shape[1], _GROUP)
-    size, group = (cpu.KEYS_AT_ONCE, 1) if execution.native else (page_size(execution), group)
+    group = math.gcd(last_positions.shape[1], blocks.GROUP) if execution.attention == "blocks" else 1
+    size = cpu.KEYS_AT_ONCE if execution.native else page_size(execution)
     return int((last_positions.reshape(-1, group).max(1) // size + 1).sum()) * group * size
 
 
@@ -112,7 +115,7 @@ class CachedAttention:
     position is ignored. Position -1 is padding. Lanes that are sorted by position read least in vain.
     """
 
-    pages: Int[Array, "lanes most_pages"]
+    pages: PageTable
     positions: Int[Array, "lanes length"]
     #: With several roles' adapters side by side, the ranks that are each lane's own.
     ranks: Float[Array, "lanes rank"] | None = None
@@ -123,29 +126,9 @@ class CachedAttention:
         if execution.native:
             output, stored = cpu.paged_attention(queries, keys, values, cache, layer, self.pages, self.positions)
             return output, ByHead(*stored)
-        size, group = cache.page_size, math.gcd(len(self.pages), _GROUP)
+        size, length = cache.page_size, self.positions.shape[1]
         own = jnp.take_along_axis(self.pages, self.positions // size, axis=1, mode="clip")
         places = (layer, jnp.where(self.positions < 0, cache.keys.shape[1], own), self.positions % size)
         cache = cache.write(places, keys, values, execution)
-
-        groups = tuple(x.reshape(-1, group, *x.shape[1:]) for x in (queries, self.pages, self.positions))
-        return jax.lax.map(lambda lanes: _attend(cache, layer, *lanes), groups).reshape(queries.shape), cache
-
-
-def _attend(cache: Cache, layer: Array, queries: Queries, pages: Array, positions: Array) -> Queries:
-    size, reach = cache.page_size, jnp.repeat(positions, queries.shape[2] // positions.shape[1], axis=1)
-
-    def absorb(index: Array, running: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        output, total, peak = running
-        keys, values = cache.read(layer, pages[:, index], queries.shape[1])
-        scores = jnp.where(index * size + jnp.arange(size) <= reach[:, None, :, None], product(queries, keys), HIDDEN)
-        new_peak = jnp.maximum(peak, fold(jnp.maximum, scores, -1))
-        weights, fade = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
-        output = output * fade + product(weights.astype(values.dtype), values)
-        return output, total * fade + fold(jnp.add, weights, -1), new_peak
-
-    # The first page fades this total away. Lanes that are all padding read none, and then divide by it.
-    one = jnp.ones((*queries.shape[:-1], 1))
-    nothing = (jnp.zeros(queries.shape), one, one * HIDDEN)
-    output, total, _ = jax.lax.fori_loop(0, positions.max() // size + 1, absorb, nothing)
-    return (output / total).astype(queries.dtype)
+        reach = jnp.repeat(self.positions, queries.shape[2] // length if length > 1 else 1, axis=1)
+        return cache.attend(layer, queries, self.pages, reach, execution), cache

@@ -218,6 +218,8 @@ def _check_verb(it: Options) -> None:
     _need(re.fullmatch(r"[0-9]*|best|latest", it.round), f"--round is N, best or latest, not '{it.round}'.")
     _need(not (it.round and it.model), "Give --round for a run, or --model for an untrained model, not both.")
     _need(it.verb != "gke" or (it.cluster and it.image), "'gke' needs --cluster CLUSTER and --image REGISTRY/IMAGE.")
+    small = it.verb == "gke" and it.accelerator in ("v5litepod-1", "v5litepod-4")
+    _need(not small, f"xpk has no {it.topology}. Its smallest v5e is v5e-8, which has two hosts.")
     _need(not re.search("[:@][^/]*$", it.image), "Give --image without a tag. Each submission gets a new one.")
     _need(re.fullmatch("|all|([0-9]+:)?[0-9]+", it.worker), f"--worker is N, SLICE:N or all, not '{it.worker}'.")
     if it.worker == "all":

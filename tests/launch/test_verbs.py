@@ -131,6 +131,7 @@ def test_a_dry_run_shows_its_commands_and_calls_nothing(cloud, line, shown):
         (f"sweep {SLICE} {RUN} --seed 1 --seed 1", "would share"),
         (f"sweep {SLICE} {RUN} --slices 3", "--max-slices"),
         (f"gke {SLICE} {RUN}", "--cluster"),
+        (f"gke {SLICE} {RUN} --cluster lab --image comap --topology v5e-4", "xpk has no v5e-4"),
         (f"gke {SLICE} {RUN} --cluster lab --image comap:1", "without a tag"),
         (f"eval {SLICE} {RUN} --round 1 --model a/b", "not both"),
         (f"eval {SLICE} {RUN} --save scores", "--save must be on gs://"),

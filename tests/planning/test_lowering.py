@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import re
 
 import jax
@@ -39,9 +40,9 @@ def qwen3_4b(monkeypatch):
         side = int(topology.shape.partition("x")[0])
         return [Chip(index, (index % side, index // side, 0)) for index in range(topology.chips)]
 
-    def build(*bindings):
+    def build(*bindings, topology="v5e-16"):
         experiment, _ = configuration.load(["alfworld_qwen3_4b", "pod"], bindings)
-        return Estimator(experiment, Topology.named("v5e-16"), Workload())
+        return Estimator(experiment, Topology.named(topology), Workload())
 
     monkeypatch.setattr(Topology, "devices", chips)
     return build
@@ -55,17 +56,18 @@ def exported_step(planner):
     return exported(*planner.step_call(planner.experiment.round_objective)[0])
 
 
-def test_the_train_step_lowers_for_16_chips_with_both_kernels(qwen3_4b):
-    step = exported_step(qwen3_4b())
-    assert step.nr_devices == 16
+@pytest.mark.parametrize(("topology", "chips"), [("v5e-16", 16), ("v6e-8", 8)])
+def test_the_online_step_lowers_with_its_kernels_and_samples_on_the_four_chips_of_a_host(qwen3_4b, topology, chips):
+    step = exported_step(planner := qwen3_4b(topology=topology))
+    assert step.nr_devices == chips
     assert set(re.findall(r'kernel_name = "(\w+)"', step.mlir_module())) == set(pallas.PRODUCTS)
     assert sum(it.size for it in step.in_avals if it.dtype == "bfloat16") == 4_022_468_096
 
-
-def test_the_sampler_lowers_for_the_four_chips_of_one_of_their_hosts(qwen3_4b):
-    *_, cache, calls = qwen3_4b().sampling_calls()
+    *_, cache, calls = planner.sampling_calls()
     assert cache.keys.sharding.shard_shape(cache.keys.shape) == (36, 1024, 128, 2 * 128)
-    assert [exported(*call).nr_devices for call in calls] == [4, 4]
+    assert [(it.nr_devices, pallas.PAGED in it.mlir_module()) for it in itertools.starmap(exported, calls)] == [
+        (4, True)
+    ] * 2
 
 
 def test_a_kernel_with_an_illegal_block_does_not_lower(qwen3_4b, monkeypatch):

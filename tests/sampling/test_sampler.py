@@ -59,11 +59,11 @@ def check(model, variables, request, completion):
         assert completion.tokens == tuple(logits.argmax(-1))
 
 
-@pytest.mark.parametrize(("as_on_a_tpu", "burst"), [(False, 1), (True, 1), (True, 3)])
+@pytest.mark.parametrize(("as_on_a_tpu", "burst"), [("", 1), ("blocks", 1), ("pallas", 3)])
 def test_cached_equals_uncached_through_branches_rewinds_and_new_episodes(bench, sampler, as_on_a_tpu, burst):
     if as_on_a_tpu:
         mesh = Mesh(1, 2).build(jax.devices()[:2])
-        model = bench.model.clone(execution=Execution(scan=True, mesh=mesh))
+        model = bench.model.clone(execution=Execution(scan=True, attention=as_on_a_tpu, mesh=mesh))
         batching = dataclasses.replace(BATCHING, burst=burst)
         sampler = Sampler(model, sharding.place(bench.weights["policy"], mesh), batching, 192)
     rng = np.random.default_rng(0)

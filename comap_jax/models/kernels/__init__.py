@@ -1,7 +1,9 @@
-"""Attention over rows that hold trees of tokens. Each module has a `tree_attention(queries, keys, values, ends)`.
+"""Attention kernels. Each module has one for training and one for sampling.
 
-A row lists its trees depth first, so a token's descendants follow it in one run. `ends[k]` is where that
-run stops, and query q sees key k exactly when k <= q < ends[k]. A causal row has ends = length.
+`tree_attention` reads rows that list trees of tokens depth first, so a token's descendants follow it in one run.
+`ends[k]` is where that run stops, and query q sees key k exactly when k <= q < ends[k]. A causal row has ends = length.
+
+`paged_attention` reads the KV cache. A lane's queries see the tokens in its pages, each as far as its `reach`.
 """
 
 import jax.numpy as jnp
@@ -12,6 +14,11 @@ from jaxtyping import Array, Float, Int
 Queries = Float[Array, "batch kv_heads queries*group head_dim"]
 Keys = Float[Array, "batch kv_heads keys head_dim"]
 Ends = Int[Array, "batch keys"]
+#: Every layer's pages, end to end.
+Pool = Float[Array, "pages page kv_heads*head_dim"]
+PageTable = Int[Array, "lanes most_pages"]
+#: The last position that each query sees, or -1 for padding. One column serves all of a lane's queries.
+Reach = Int[Array, "lanes #queries*group"]
 
 HIDDEN = -1e30  # Finite, so that a block with no visible key gives no NaN.
 

@@ -1,19 +1,19 @@
-"""Tree attention in plain JAX, as loops that skip the blocks no query sees. It runs anywhere."""
+"""Attention in plain JAX, as loops that skip the blocks no query sees. It runs anywhere."""
 
 import functools
+import math
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import DTypeLike
 from jaxtyping import Array
 
-from comap_jax.models.config import Architecture
-from comap_jax.models.kernels import HIDDEN, Ends, Keys, Queries, pad
+from comap_jax.models.kernels import HIDDEN, Ends, Keys, PageTable, Pool, Queries, Reach, pad
 
 BLOCK = 64
-HALF_PRECISION_TOLERANCE = 0.03
+#: This many lanes read pages together, as far as the longest of them reaches.
+GROUP = 8
 
 
 def tree_attention(queries: Queries, keys: Keys, values: Keys, ends: Ends) -> Queries:
@@ -25,19 +25,39 @@ def tree_attention(queries: Queries, keys: Keys, values: Keys, ends: Ends) -> Qu
     return jnp.moveaxis(output, 0, 2).reshape(padded[0].shape)[:, :, : queries.shape[2]]
 
 
-def disagreement(other: Callable[..., Queries], shape: Architecture, dtype: DTypeLike, length: int) -> float:
-    """How far another kernel's output and gradients are from this one's, on two trunks with branches."""
-    rng, index = np.random.default_rng(0), np.arange(length)
-    ends = np.where(index % 32 < 16, (index // (length // 2) + 1) * (length // 2), index // 32 * 32 + 32)[None]
-    sizes = (length * shape.heads // shape.kv_heads, length, length)
-    inputs = [jnp.asarray(rng.normal(0, 0.4, (1, shape.kv_heads, size, shape.head_dim)), dtype) for size in sizes]
+def paged_attention(queries: Queries, keys: Pool, values: Pool, pages: PageTable, reach: Reach) -> Queries:
+    def read(numbers: Array) -> tuple[Array, Keys]:
+        own = [x[numbers].reshape(len(numbers), keys.shape[1], queries.shape[1], -1) for x in (keys, values)]
+        return own[0].transpose(0, 2, 3, 1), own[1].swapaxes(1, 2)
 
-    def results(attend: Callable[..., Queries]) -> list[Array]:
-        output, pull_back = jax.vjp(lambda *arrays: attend(*arrays, jnp.asarray(ends)), *inputs)
-        return [x.astype(jnp.float32) for x in (output, *pull_back(inputs[0]))]
+    return over_pages(read, queries, pages, reach)
 
-    theirs, ours = jax.jit(lambda: (results(other), results(tree_attention)))()
-    return float(np.max([np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in zip(theirs, ours, strict=True)]))
+
+def over_pages(
+    read: Callable[[Array], tuple[Array, Keys]], queries: Queries, pages: PageTable, reach: Reach
+) -> Queries:
+    """`read` gives a page of transposed keys and one of values for each lane. A GPU waits for its host at each."""
+
+    def attend(queries: Queries, pages: PageTable, reach: Reach) -> Queries:
+        size = jax.eval_shape(read, pages[:, 0])[0].shape[-1]
+
+        def absorb(index: Array, running: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            (output, total, peak), (keys, values) = running, read(pages[:, index])
+            visible = index * size + jnp.arange(size) <= reach[:, None, :, None]
+            scores = jnp.where(visible, product(queries, keys), HIDDEN)
+            new_peak = jnp.maximum(peak, fold(jnp.maximum, scores, -1))
+            weights, fade = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
+            output = output * fade + product(weights.astype(values.dtype), values)
+            return output, total * fade + fold(jnp.add, weights, -1), new_peak
+
+        # The first page fades this total away. Lanes that are all padding read none, and then divide by it.
+        one = jnp.ones((*queries.shape[:-1], 1))
+        nothing = (jnp.zeros(queries.shape), one, one * HIDDEN)
+        output, total, _ = jax.lax.fori_loop(0, reach.max() // size + 1, absorb, nothing)
+        return (output / total).astype(queries.dtype)
+
+    groups = [x.reshape(-1, math.gcd(len(pages), GROUP), *x.shape[1:]) for x in (queries, pages, reach)]
+    return jax.lax.map(lambda lanes: attend(*lanes), groups).reshape(queries.shape)
 
 
 def product(left: Array, right: Array) -> Array:

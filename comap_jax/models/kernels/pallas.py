@@ -1,6 +1,6 @@
-"""Flash attention over trees as Pallas TPU kernels. A block that no query sees is neither fetched nor computed.
+"""Flash attention as Pallas TPU kernels. A block that no query sees is neither fetched nor computed.
 
-The mask is rebuilt from `ends` inside the kernel, so nothing of size length x length is ever stored.
+A tree's mask is rebuilt from `ends` inside the kernel, so nothing of size length x length is ever stored.
 """
 
 import functools
@@ -12,10 +12,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Int
 
-from comap_jax.models.kernels import HIDDEN, Ends, Keys, Queries, pad
+from comap_jax.models.kernels import HIDDEN, Ends, Keys, PageTable, Pool, Queries, Reach, pad
 
 BLOCK = 512
-FORWARD, BACKWARD = "tree_attention_forward", "tree_attention_backward"
+FORWARD, BACKWARD, PAGED = "tree_attention_forward", "tree_attention_backward", "paged_attention"
 #: How many block x block x head_dim products each kernel does for a visible pair of blocks.
 PRODUCTS = {FORWARD: 2, BACKWARD: 5}
 #: The backward kernel holds the gradient of this many blocks of queries in VMEM, if heads are at most 128 wide.
@@ -29,6 +29,27 @@ def tree_attention(queries: Queries, keys: Keys, values: Keys, ends: Ends, block
     by_head = queries.reshape(batch, kv_heads, length, -1, head_dim).swapaxes(2, 3).reshape(batch, -1, length, head_dim)
     output = _attend(block, by_head, keys, values, ends).reshape(batch, kv_heads, -1, length, head_dim)
     return output.swapaxes(2, 3).reshape(queries.shape)[:, :, :folded]
+
+
+def paged_attention(queries: Queries, keys: Pool, values: Pool, pages: PageTable, reach: Reach) -> Queries:
+    """The grid has a step for each page that a lane reaches, and no others."""
+    counts = jnp.maximum(reach.max(1), 0) // keys.shape[1] + 1
+    lane, index = jnp.nonzero(jnp.arange(pages.shape[1]) < counts[:, None], size=pages.size)
+    of_queries = pl.BlockSpec((None, *queries.shape[1:]), lambda step, lane, *_: (lane[step], 0, 0, 0))
+    of_keys = pl.BlockSpec((None, *keys.shape[1:]), lambda step, _lane, _index, page: (page[step], 0, 0))
+    of_reach = pl.BlockSpec((None, queries.shape[2], 1), lambda step, lane, *_: (lane[step], 0, 0))
+    return _call(
+        _paged_kernel,
+        PAGED,
+        [jax.ShapeDtypeStruct(queries.shape, queries.dtype)],
+        *(lane, index, pages[lane, index]),
+        *(queries, keys, values, jnp.broadcast_to(reach, queries.shape[::2])[..., None]),
+        num_scalar_prefetch=3,
+        grid=(counts.sum(),),
+        in_specs=[of_queries, of_keys, of_keys, of_reach],
+        out_specs=[of_queries],
+        scratch_shapes=[pltpu.VMEM((*queries.shape[1:3], width), jnp.float32) for width in (queries.shape[3], 1, 1)],
+    )[0]
 
 
 def last_readers(ends: Any, block: int = BLOCK) -> Int[Array, "batch blocks"]:
@@ -55,22 +76,37 @@ def _scores(queries: Array, keys: Array, ends: Array, query_block: Array, key_bl
     return jnp.where((key <= query) & (query < ends), _product(queries, keys, 1, 1), HIDDEN)
 
 
+def _begin(summed: Any, total: Any, peak: Any) -> None:
+    summed[...], total[...], peak[...] = jnp.zeros(summed.shape), jnp.zeros(total.shape), jnp.full(peak.shape, HIDDEN)
+
+
+def _absorb(scores: Array, values: Array, summed: Any, total: Any, peak: Any) -> None:
+    new_peak = jnp.maximum(peak[...], scores.max(-1, keepdims=True))
+    weights, fade = jnp.exp(scores - new_peak), jnp.exp(peak[...] - new_peak)
+    summed[...] = summed[...] * fade + _product(weights, values, 1, 0)
+    total[...], peak[...] = total[...] * fade + weights.sum(-1, keepdims=True), new_peak
+
+
+def _paged_kernel(_lane: Any, index: Any, _page: Any, *refs: Any) -> None:
+    queries, keys, values, reach, output, *running = refs
+    (heads, folded, head_dim), size, own = queries.shape, keys.shape[0], index[pl.program_id(0)]
+    pl.when(own == 0)(lambda: _begin(*running))
+    visible = own * size + jax.lax.broadcasted_iota(jnp.int32, (folded, size), 1) <= reach[...]
+    for head in range(heads):
+        columns = slice(head * head_dim, (head + 1) * head_dim)
+        scores = jnp.where(visible, _product(queries[head], keys[:, columns], 1, 1), HIDDEN)
+        _absorb(scores, values[:, columns], *(it.at[head] for it in running))
+    output[...] = (running[0][...] / running[1][...]).astype(output.dtype)
+
+
 def _forward_kernel(last: Any, _fetched: Any, *refs: Any) -> None:
     queries, keys, values, ends, output, log_total, summed, total, peak = refs
     row, i, j = pl.program_id(0), pl.program_id(2), pl.program_id(3)
-
-    @pl.when(j == 0)
-    def begin() -> None:
-        summed[...], total[...] = jnp.zeros(summed.shape), jnp.zeros(total.shape)
-        peak[...] = jnp.full(peak.shape, HIDDEN)
+    pl.when(j == 0)(lambda: _begin(summed, total, peak))
 
     @pl.when((j <= i) & (i <= last[row, j]))
     def absorb() -> None:
-        scores = _scores(queries[...], keys[...], ends[...], i, j)
-        new_peak = jnp.maximum(peak[...], scores.max(-1, keepdims=True))
-        weights, fade = jnp.exp(scores - new_peak), jnp.exp(peak[...] - new_peak)
-        summed[...] = summed[...] * fade + _product(weights, values[...], 1, 0)
-        total[...], peak[...] = total[...] * fade + weights.sum(-1, keepdims=True), new_peak
+        _absorb(_scores(queries[...], keys[...], ends[...], i, j), values[...], summed, total, peak)
 
     @pl.when(j == i)
     def finish() -> None:
@@ -103,12 +139,13 @@ def _backward_kernel(first: int, last: Any, *refs: Any) -> None:
 
 def _call(kernel: Any, name: str, outputs: list[jax.ShapeDtypeStruct], *arrays: Array, **grid: Any) -> list[Array]:
     """Runs a kernel on a TPU, and interprets it anywhere else."""
+    semantics: Any = ("parallel", "parallel", "arbitrary", "arbitrary")[-len(grid["grid"]) :]
     call = functools.partial(
         pl.pallas_call,
         kernel,
         outputs,
         grid_spec=pltpu.PrefetchScalarGridSpec(**grid),
-        compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel", "parallel", "arbitrary", "arbitrary")),
+        compiler_params=pltpu.CompilerParams(dimension_semantics=semantics),
         name=name,
     )
     return jax.lax.platform_dependent(*arrays, tpu=call(), default=call(interpret=True))
