@@ -20,6 +20,9 @@ from comap_jax.objectives.formulas import cross_entropy
 from comap_jax.objectives.penalties import Penalty
 from comap_jax.objectives.term import Decision, Distillation, Scores, Term, as_sampled
 
+#: A token that the trainer finds likelier than the sampler did weighs more by their ratio, up to this (TIS).
+_MOST_CORRECTION = 2.0
+
 
 @dataclasses.dataclass(frozen=True)
 class Objective:
@@ -119,12 +122,17 @@ def summed_losses(
     teachers: Mapping[str, qwen3.Variables],
     rows: Rows,
     dropout_key: Array,
+    behaviour: qwen3.Variables | None = None,
 ) -> dict[str, Sums]:
-    """Each term's loss and statistics, summed over its targets. One pass scores every term, and one each teacher."""
+    """Each term's loss and statistics, summed over its targets. One pass scores every term, and one each teacher.
+
+    Given the `behaviour` weights that sampled the rows, a ratio is to their log-probabilities and not the sampler's.
+    """
     exact = any(term.needs_exact_probabilities for term in terms)
     hidden = _read(model, backbone | weights, rows.trees, {} if exact else {"dropout": dropout_key})
     student = {"hidden": hidden, "head": weights["head"], **_table(model, weights)}
     frozen = _table(model, backbone)
+    old = behaviour and frozen | _as_it_was(model, backbone, behaviour, weights, hidden, rows.trees)
 
     losses = {}
     for term in terms:
@@ -137,13 +145,29 @@ def summed_losses(
                 teacher = {"hidden": jax.lax.cond(count > 0, read, lambda: jnp.zeros_like(hidden))}
             teacher |= _table(model, teachers[term.name])
         chunks, fixed = -(-count // CHUNK), jax.lax.stop_gradient(frozen | student)
+        gaps = {}
         with jax.named_scope(f"chunks.{term.name}"):
+            if old and term.needs_exact_probabilities:
+                gap = _log_probs(model, old, targets, rows.menus, chunks) - targets.log_prob
+                corrected = targets.weight * jnp.minimum(jnp.exp(gap), _MOST_CORRECTION)
+                targets = targets._replace(log_prob=targets.log_prob + gap, weight=corrected)
+                gaps["sampler_gap"] = jnp.sum(jnp.abs(gap) * targets.tally)
             targets = term.prepared(targets, functools.partial(_log_probs, model, fixed, targets, rows.menus, chunks))
         constants = (jax.lax.stop_gradient(teacher), frozen, targets, rows.menus)
         loss = functools.partial(_chunk_loss, term, model)
         with jax.named_scope(f"chunks.{term.name}"):
-            losses[term.name] = sum_over_chunks(loss, student, constants, chunks)
+            total, statistics = sum_over_chunks(loss, student, constants, chunks)
+        losses[term.name] = total, statistics | gaps
     return losses
+
+
+def _as_it_was(model: qwen3.Qwen3, backbone: Any, old: Any, new: Any, hidden: qwen3.Hidden, trees: Trees) -> Any:
+    """Until the weights move, the student's own pass serves. A second would round otherwise, and clip at once."""
+    new, hidden = jax.lax.stop_gradient((new, hidden))
+    moved = ~jnp.stack(jax.tree.leaves(jax.tree.map(jnp.array_equal, old, new))).all()
+    with jax.named_scope("behaviour"):
+        hidden = jax.lax.cond(moved, lambda: _read(model, backbone | old, trees, {}), lambda: hidden)
+    return {"hidden": hidden, **_table(model, old)}
 
 
 def _read(model: qwen3.Qwen3, variables: qwen3.Variables, trees: Trees, rngs: dict[str, Array]) -> qwen3.Hidden:

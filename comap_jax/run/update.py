@@ -46,7 +46,7 @@ class Learner:
             self._fitted = last.objective if last and self._updates else None
         else:
             self.state = TrainState(run.backbone.initial_weights(run.experiment.run.seed), {}, {})
-            if not (run.plan and run.plan[0].round is None):
+            if not run.plan or run.plan[0].round:
                 self.save(round_name(0))
 
     def save(self, split: str | None = None) -> None:
@@ -68,7 +68,7 @@ class Learner:
             with self._run.console.progress(f"{step.split}: train", dataset.total, announce=step.of == 1) as advance:
                 self._prepare(step)
                 self._learn(step, dataset, advance)
-        self.steps, self._updates = step.number, 0
+        self.state, self.steps, self._updates = self.state.ended(), step.number, 0
 
     def _prepare(self, step: RunStep) -> None:
         """Gives the state what a new objective needs. Teachers start as copies, and live as long as their objective."""

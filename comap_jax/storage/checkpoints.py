@@ -79,7 +79,7 @@ class Checkpoints:
         """Begins to save. `state` may be donated on return."""
         self.wait()
         earlier = [old for old, _ in self._matching(_WITHIN) if old != name] if jax.process_index() == 0 else []
-        items = state.weights | {"teachers": state.teachers, "optimizer": state.optimizer}
+        items = state.weights | {"teachers": state.teachers, "optimizer": state.optimizer, "behaviour": state.behaviour}
         arguments = {key: ocp.args.StandardSave(item) for key, item in items.items() if jax.tree.leaves(item)}
         self.folder.mkdir(parents=True, exist_ok=True)
         checkpointer = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler())
@@ -119,13 +119,13 @@ class Checkpoints:
         return self.state(name, shapes, TrainState({}, {}, {}), mesh).weights
 
     def state(self, name: str, shapes: Variables, rest: TrainState, mesh: jax.sharding.Mesh) -> TrainState:
-        """The weights, and whichever it holds of the teachers and the optimiser, whose shapes are `rest`'s."""
+        """The weights, and whichever it holds of the state's other parts, whose shapes are `rest`'s."""
         wanted = {role: of_role(role, shapes) for role in ROLES}
-        wanted |= {"teachers": rest.teachers, "optimizer": rest.optimizer}
+        wanted |= {"teachers": rest.teachers, "optimizer": rest.optimizer, "behaviour": rest.behaviour}
         held = {key: item for key, item in wanted.items() if (self.folder / name / key).exists()}
         items = self._restore(name, held, mesh)
         weights = {role: items[role] for role in ROLES if role in items}
-        return TrainState(weights, items.get("teachers", {}), items.get("optimizer", {}))
+        return TrainState(weights, *(items.get(key, {}) for key in ("teachers", "optimizer", "behaviour")))
 
     def _restore(self, name: str, shapes: dict[str, Any], mesh: jax.sharding.Mesh) -> dict[str, Any]:
         if name not in self._sound and (file := _damaged(self.folder / name)):

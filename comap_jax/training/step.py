@@ -27,6 +27,12 @@ class TrainState:
     #: A moving average of a role's weights for each distillation term, by the term's name.
     teachers: dict[str, Variables]
     optimizer: dict[str, optax.OptState]
+    #: The weights that sampled the episodes being learnt, if their log-probabilities have to be computed again.
+    behaviour: Weights = struct.field(default_factory=dict)
+
+    def ended(self) -> "TrainState":
+        """Once a step's episodes are learnt."""
+        return TrainState(self.weights, self.teachers, self.optimizer)
 
 
 def train_step(
@@ -57,7 +63,7 @@ def train_step(
         average = optax.incremental_update(weights[learner], teachers[term.name], 1 - term.decay)
         teachers[term.name] = optax.tree.where(moves[learner], average, teachers[term.name])
 
-    return TrainState(weights, teachers, moments), metrics | {"skipped": 1.0 - finite}
+    return TrainState(weights, teachers, moments, state.behaviour), metrics | {"skipped": 1.0 - finite}
 
 
 def gradients_of(
@@ -87,9 +93,8 @@ def _accumulate(
     @functools.partial(jax.grad, has_aux=True)
     def one_pass(weights: Variables, index: Array) -> tuple[Array, Metrics]:
         micro_batch = jax.tree.map(lambda x: x[index], rows)
-        sums = summed_losses(
-            model, terms, backbone, weights, state.teachers, micro_batch, jax.random.fold_in(key, index)
-        )
+        own_key, behaviour = jax.random.fold_in(key, index), state.behaviour.get(learner)
+        sums = summed_losses(model, terms, backbone, weights, state.teachers, micro_batch, own_key, behaviour)
         metrics = {"loss": jnp.zeros(())}
         for term in terms:
             (total, statistics), count = sums[term.name], jnp.where(counts[term.name] > 0, counts[term.name], 1)

@@ -1,5 +1,6 @@
 """Compiles the train step for a mesh, and makes the state that it consumes."""
 
+import dataclasses
 import functools
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -24,6 +25,9 @@ class Trainer:
     def __init__(self, model: Models, objective: Objective, optimizer: optax.GradientTransformation) -> None:
         self._execution = of_role(POLICY, model).execution
         self.model, self.objective, self.optimizer, self.mesh = model, objective, optimizer, self._execution.mesh
+        # In bfloat16 the sampler's log-probabilities are further from the trainer's than GSPO's clip allows.
+        rounded = (it for it in objective.learners if of_role(it, model).dtype != jnp.float32)
+        self._rescored = [it for it in rounded if any(t.needs_exact_probabilities for t in objective.learners[it])]
         self._step: Any = None
         self._fresh: Any = None
 
@@ -33,15 +37,20 @@ class Trainer:
         """A state of its own. A role with no weights yet copies the policy's, with their `moments` in the optimiser.
         A term with no teacher yet copies its role's weights."""
         self._fresh = self._fresh or jax.jit(
-            self._copied, out_shardings=sharding.of_weights(self.state_shapes(weights), self.mesh)
+            self._copied, out_shardings=sharding.of_weights(self.state_shapes(weights).ended(), self.mesh)
         )
         kept = {role: (moments or {}).get(role if role in weights else POLICY) for role in self.objective.learners}
         return self._fresh(*self._filled(weights, teachers), kept)
 
     def state_shapes(self, shapes: Variables) -> TrainState:
-        """What `start` would give, from the shapes of a role's variables."""
+        """What `step` would give, from the shapes of a role's variables."""
         weights = {role: of_role(role, shapes) for role in self.objective.roles}
-        return sharding.abstract(jax.eval_shape(self._copied, *self._filled(weights, {}), {}), self.mesh)
+        state = jax.eval_shape(lambda *own: self._begun(self._copied(*own, {})), *self._filled(weights, {}))
+        return sharding.abstract(state, self.mesh)
+
+    def _begun(self, state: TrainState) -> TrainState:
+        own = state.behaviour or jax.tree.map(jnp.copy, {learner: state.weights[learner] for learner in self._rescored})
+        return dataclasses.replace(state, behaviour=own)
 
     def _filled(self, weights: Weights, teachers: dict[str, Variables]) -> tuple[Weights, dict[str, Variables]]:
         weights = {role: weights_of(role, weights) for role in self.objective.roles}
@@ -54,7 +63,8 @@ class Trainer:
     def step(
         self, state: TrainState, backbone: Variables, batch: Batch, learning_rate: float, seed: int
     ) -> tuple[TrainState, Metrics]:
-        """Consumes `state`."""
+        """Consumes `state`. The batch is taken to be sampled by the weights as they were when it last `ended`."""
+        state = self._begun(state)
         return self._jitted(state)(state, backbone, self.placed(batch), np.float32(learning_rate), np.uint32(seed))
 
     def gradients(

@@ -12,12 +12,16 @@ from scipy.special import log_softmax
 from comap_jax.agents.react import React
 from comap_jax.data.packing import Packing, pack
 from comap_jax.data.shards import Trajectories
+from comap_jax.distributed.mesh import Mesh
 from comap_jax.experiment import configuration
 from comap_jax.experiment.plan import RunStep
+from comap_jax.models.execution import Execution
+from comap_jax.objectives.advantages import Advantages
 from comap_jax.objectives.objective import Objective
 from comap_jax.objectives.policy import PolicyGradient
 from comap_jax.run.dataset import Dataset
 from comap_jax.training.step import TrainState, gradients_of
+from comap_jax.training.trainer import Trainer
 from tests.bench import randomised
 from tests.objectives.reference import read
 
@@ -100,3 +104,32 @@ def test_the_loss_and_its_slope_are_the_papers(bench, played, formula):
     norm, distance = float(optax.tree.norm(gradient)), 1e-3
     ahead, behind = (expected(optax.tree.add_scale(moved, sign * distance / norm, gradient)) for sign in (1, -1))
     assert (ahead - behind) / (2 * distance) == pytest.approx(norm, rel=0.01)
+
+
+@pytest.mark.parametrize("term", [PolicyGradient(), PolicyGradient(1.0, 3e-4, 4e-4, True)], ids=["grpo", "gspo"])
+def test_in_bfloat16_nothing_is_clipped_before_the_first_update_and_the_gap_is_corrected(bench, played, term):
+    """The episodes were sampled in float32, which is as far from this trainer as its own sampler would be."""
+    (store, _), objective = played, Objective((term,))
+    learnt = RunStep(1, "round_1", 1, objective, 3, 4, 1, 0.0, advantages=Advantages())
+    (batch,) = pack(Dataset(learnt, store, 1, bench.prompts, "", 12), objective.layout, Packing(192, 1000))
+    mesh, name = Mesh(1, 1).build(jax.devices()[:1]), "/policy_gradient"
+    trainer = Trainer(bench.model.clone(dtype="bfloat16", execution=Execution(mesh=mesh)), objective, optax.sgd(1.0))
+
+    state, first = trainer.step(trainer.start(bench.weights, {}), {}, batch, 0.1, 0)
+    assert first["clipped_share" + name] == 0 and first["ratio" + name] == pytest.approx(1, abs=1e-6)
+    assert 4e-4 < first["sampler_gap" + name] < 0.1
+    state, second = trainer.step(state, {}, batch, 0.0, 0)
+    assert second["kl" + name] > 0 and second["sampler_gap" + name] < 0.1
+    assert trainer.step(state.ended(), {}, batch, 0.0, 0)[1]["ratio" + name] == pytest.approx(1, abs=1e-6)
+
+    # Had the sampler found every token less likely by a factor, each would weigh that much more, up to twice.
+    def norm(factor):
+        targets = (rows := batch["policy"]).targets[term.name]
+        shifted = rows._replace(
+            targets={term.name: targets._replace(log_prob=targets.log_prob - np.float32(np.log(factor)))}
+        )
+        return trainer.step(trainer.start(bench.weights, {}), {}, {"policy": shifted}, 0.0, 0)[1][
+            "gradient_norm/policy"
+        ]
+
+    assert [norm(it) / norm(1) for it in (0.5, 1.5, 10)] == pytest.approx([0.5, 1.5, 2], rel=0.05)

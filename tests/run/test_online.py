@@ -37,6 +37,8 @@ Evaluation.test_tasks = 30
 """
 #: With no foresight to explore for it, a policy gradient needs a gentler rate, or it settles on one action.
 ALONE = "Experiment.agent = @React()\nRounds.terms = [@PolicyGradient()]\nRounds.learning_rate = 3e-4\n"
+#: The recipe is tested as an accelerator runs it, and the policy gradient alone as a CPU does.
+ROUNDED = "Model.dtype = 'bfloat16'\n"
 OPTIONS = {"environment": {"PYTHONPATH": str(ROOT)}}
 
 
@@ -73,7 +75,7 @@ def backbone(tmp_path_factory):
 @pytest.fixture(scope="module")
 def whole(tmp_path_factory, backbone):
     folder = tmp_path_factory.mktemp("online")
-    return folder / "run", finish(start(*job(folder, backbone), **OPTIONS))[1]
+    return folder / "run", finish(start(*job(folder, backbone, ROUNDED), **OPTIONS))[1]
 
 
 def test_the_recipe_learns_with_no_expert_and_shows_each_step(whole):
@@ -86,6 +88,7 @@ def test_the_recipe_learns_with_no_expert_and_shows_each_step(whole):
     assert all(word in said for word in ("step 40/40: reward", "advantage", "invalid 0%", "entropy", "KL", "model's"))
     assert "Reward in training" in (run / "report.html").read_text()
     assert set(weights(run, "round_2")["policy"]) == {"lora", "head"}
+    assert 0 < max(line.get("sampler_gap/policy_gradient", 0) for line in untimed(run)) < 0.1
 
 
 def test_episodes_are_stamped_and_one_optimiser_and_schedule_span_the_rounds(whole):
@@ -100,7 +103,7 @@ def test_episodes_are_stamped_and_one_optimiser_and_schedule_span_the_rounds(who
 
 
 def test_a_run_that_is_killed_within_a_round_ends_bit_for_bit_the_same(whole, backbone, tmp_path):
-    arguments, run = (*job(tmp_path, backbone), "--set", "Run.checkpoint_seconds = 1"), tmp_path / "run"
+    arguments, run = (*job(tmp_path, backbone, ROUNDED), "--set", "Run.checkpoint_seconds = 1"), tmp_path / "run"
     for shard, how in (("round_1.tfrecord-00006", signal.SIGKILL), ("round_2.tfrecord-00003", signal.SIGTERM)):
         process = start(*arguments, **OPTIONS)
         wait_until(lambda: list(run.glob(f"trajectories/*-{shard}*")), process)  # noqa: B023
