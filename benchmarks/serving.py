@@ -27,8 +27,8 @@ GAMES = 64
 
 
 @contextlib.contextmanager
-def served(workdir: str) -> Iterator[str]:
-    command = [sys.executable, "-m", "comap_jax", "serve", workdir, "--port", "0"]
+def served(workdir: str, *options: str) -> Iterator[str]:
+    command = [sys.executable, "-m", "comap_jax", "serve", workdir, "--port", "0", *options]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
             yield next(line for line in server.stderr or () if line.startswith("Serving")).split()[-1]

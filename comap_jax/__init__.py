@@ -14,6 +14,7 @@ _EXPORTS = {
     "load_batched_agent": "api.inference",
     "load_world_model": "api.inference",
     "ImaginedEnvironment": "api.imagined",
+    "Logs": "rollout.logs",
     "UserError": "errors",
     "Step": "data.episode",
     "Term": "objectives.term",

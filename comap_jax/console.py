@@ -1,6 +1,7 @@
 """What a run shows while it works. It goes to standard error, which leaves standard output for results."""
 
 import contextlib
+import itertools
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -12,6 +13,7 @@ import rich.table
 
 _LINE_SECONDS = 30.0
 _HEADINGS = ("real steps", "dev", "test", "draft only", "revised", "exact match", "Delta-F1")
+_OF_LOGS = ("exact_match", "token_f1", "losses_foreseen", "errors_foreseen", "false_alarms")
 _OF_A_STEP = {
     "reward": "reward {:.2f}",
     "advantage_share": "groups with an advantage {:.0%}",
@@ -65,6 +67,8 @@ class Console:
         self.say(f"step {number}/{total}: {', '.join(shown)}")
 
     def results(self, rounds: Sequence[dict[str, Any]], warnings: Sequence[str] = ()) -> None:
+        if "by_tool" in rounds[-1]:
+            return self._by_tool({"all": rounds[-1]} | rounds[-1]["by_tool"])
         rows = (
             (
                 str(result.get("real_steps", "")),
@@ -82,10 +86,23 @@ class Console:
         for warning in warnings:
             self.say(f"Warning: {warning}")
 
+    def _by_tool(self, tools: Mapping[str, Any]) -> None:
+        rows = []
+        for (tool, own), by in itertools.product(tools.items(), ("world_model", "commonest", "nearest")):
+            shares = ("" if own[by][name] is None else f"{own[by][name]:.1%}" for name in _OF_LOGS)
+            rows.append(
+                (tool, str(own[by]["calls"]), "model", *shares) if by == "world_model" else ("", "", by, *shares)
+            )
+        self._table(("tool", "calls", "by", *(name.replace("_", "\n") for name in _OF_LOGS)), rows)
+
     def _by_round(self, rounds: Sequence[Any], headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+        names = (str(it["round"] or ("warm-up" if it.get("step", 1) else "start")) for it in rounds)
+        self._table(("round", *headings), ((name, *row) for name, row in zip(names, rows, strict=True)))
+
+    def _table(self, headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
         table = rich.table.Table(box=rich.box.SIMPLE_HEAD, collapse_padding=True)
-        for heading in ("round", *headings):
+        for heading in headings:
             table.add_column(heading, justify="right", overflow="fold")
-        for result, row in zip(rounds, rows, strict=True):
-            table.add_row(str(result["round"] or ("warm-up" if result.get("step", 1) else "start")), *row)
+        for row in rows:
+            table.add_row(*row)
         self._console.print(table)

@@ -5,7 +5,7 @@ import re
 from benchmarks import tables
 from comap_jax.cli.arguments import build_parser
 from comap_jax.experiment import configuration
-from tests.manual import PAGES, commands
+from tests.manual import PAGES, ROOT, commands
 
 
 def test_the_results_page_is_that_of_the_result_files():
@@ -26,4 +26,6 @@ def test_every_command_parses_and_its_configs_load():
     assert len([words for words in commands() if {"runs/quickstart", "exported"} & set(words)]) > 4
     for arguments in map(build_parser().parse_args, commands()):
         if getattr(arguments, "config", None):
-            configuration.load(arguments.config, arguments.set)
+            configuration.load(
+                [str(ROOT / "examples" / it) if it == "own_agent.gin" else it for it in arguments.config], arguments.set
+            )

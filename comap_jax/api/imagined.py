@@ -47,4 +47,4 @@ class ImaginedEnvironment(Immutable[_Moment]):
         opening, turns = self._now
         seen = self._model.step(opening, action, turns)
         self._moment = (opening, (*turns, (action, seen.text)))
-        return seen
+        return Observation(seen.text, (), seen.reward, seen.done, seen.success)

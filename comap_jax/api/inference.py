@@ -11,6 +11,7 @@ from comap_jax.data.episode import Step
 from comap_jax.envs.pool import Pool
 from comap_jax.envs.protocol import Environment, Language, Observation
 from comap_jax.errors import UserError
+from comap_jax.rollout.episodes import Actor
 from comap_jax.rollout.scheduler import Job, Scheduler, Slot
 from comap_jax.rollout.transcript import Transcript
 from comap_jax.run.context import actor_of
@@ -82,14 +83,13 @@ class Loaded:
             transcript.record(Step(self._actor.prompts.action(past)), reply)
         return Game(transcript)
 
-    async def _decide(self, slot: Slot, game: Game, **decoding: float) -> Step:
-        actor = dataclasses.replace(self._actor, decoding=dataclasses.replace(self._actor.decoding, **decoding))
+    async def _decide(self, slot: Slot, game: Game, actor: Actor | None = None, **decoding: float) -> Step:
+        actor = dataclasses.replace(
+            actor or self._actor, decoding=dataclasses.replace(self._actor.decoding, **decoding)
+        )
         game.last = await actor.decide(slot, game.transcript, f"{self._seed}/evaluation/{game.transcript.task}")
         game.awaits_reply = True
         return game.last
-
-    async def _foresee(self, slot: Slot, game: Game, action: str) -> Observation:
-        return await self._actor.outlook(slot, game.transcript.history, self._actor.prompts.action(action))
 
 
 def _no_environment() -> Environment:
@@ -133,12 +133,20 @@ class BatchedAgent(Loaded):
         return [step.action.text for step in steps]
 
 
+@dataclasses.dataclass(frozen=True)
+class Forecast(Observation):
+    #: The geometric mean of the probabilities of its text's tokens.
+    confidence: float = dataclasses.field(default=1.0, compare=False)
+
+
 class WorldModel(Loaded):
     def predict(self, opening: str, action: str, turns: Sequence[tuple[str, str]] = ()) -> str:
         """The outcome of `action`, in an episode that began with `opening` and has had these actions and replies."""
-        history, played = self._begin(opening, turns=turns).transcript.history, self._actor.prompts.action(action)
-        return self._run(lambda slot: self._actor.predict(slot, history, played)).text
+        return self.step(opening, action, turns).text
 
-    def step(self, opening: str, action: str, turns: Sequence[tuple[str, str]] = ()) -> Observation:
+    def step(self, opening: str, action: str, turns: Sequence[tuple[str, str]] = ()) -> Forecast:
         """That outcome, with the reward and the end that are foreseen."""
-        return self._run(functools.partial(self._foresee, game=self._begin(opening, turns=turns), action=action))
+        history, played = self._begin(opening, turns=turns).transcript.history, self._actor.prompts.action(action)
+        outcome = self._run(lambda slot: self._actor.predict(slot, history, played))
+        ending = self._run(lambda slot: self._actor.predict_ending(slot, history, played, outcome))
+        return Forecast(outcome.text, (), *ending, confidence=outcome.confidence)

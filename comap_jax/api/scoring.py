@@ -11,18 +11,30 @@ from comap_jax.data.episode import Episode
 from comap_jax.data.prompts import Prompting, Prompts
 from comap_jax.distributed.hosts import Hosts
 from comap_jax.envs.protocol import Language
+from comap_jax.envs.shared.chat import Endpoint
 from comap_jax.errors import UserError
 from comap_jax.evaluation.evaluator import Evaluator
+from comap_jax.models.roles import POLICY
 from comap_jax.models.tokenizer import Tokenizer
 from comap_jax.rollout.moves import Demonstration
 from comap_jax.run.context import RolloutContext
 from comap_jax.run.demonstrations import Demonstrations
+from comap_jax.sampling.remote import RemoteSampler
 
 
 def evaluate_model(
-    context: RolloutContext, subject: Trained, split: str, tasks: Sequence[str], shots: int, console: Console
+    context: RolloutContext,
+    subject: Trained,
+    split: str,
+    tasks: Sequence[str],
+    shots: int,
+    console: Console,
+    upstream: Endpoint | None = None,
 ) -> tuple[dict[str, Any], list[Episode]]:
-    """The scores, and the episodes. `shots` demonstrations of training tasks go into both system prompts."""
+    """The scores, and the episodes. `shots` demonstrations of training tasks go into both system prompts.
+
+    An `upstream` takes the place of the policy.
+    """
     experiment, language, tokenizer = context.experiment, context.env.language, subject.tokenizer
     prompting = experiment.prompting
     if shots:
@@ -37,10 +49,15 @@ def evaluate_model(
         jobs = [functools.partial(demonstrations.text, task=task, seed=task, slips=False) for task in others]
         examples = context.scheduler().run(jobs)
         prompting = _with_examples(prompting, examples, language, tokenizer)
-    prompts = Prompts(prompting, tokenizer, language.instructions)
+    prompts = Prompts(prompting, tokenizer, language)
 
     longer_by = prompting.context_length - experiment.prompting.context_length
     scheduler = context.scheduler(subject.backbone, subject.weights, longer_by)
+    if upstream:
+        scheduler.samplers = {
+            **scheduler.samplers,
+            POLICY: RemoteSampler(upstream, tokenizer, experiment.batching.lanes),
+        }
     actor = context.actor(prompts, subject.memories, subject.round or 0)
     if subject.round is None:
         actor = dataclasses.replace(actor, predicts_endings=False)

@@ -51,7 +51,7 @@ class Trained:
 
     @functools.cached_property
     def prompts(self) -> Prompts:
-        return Prompts(self.experiment.prompting, self.tokenizer, self.language.instructions)
+        return Prompts(self.experiment.prompting, self.tokenizer, self.language)
 
 
 def load(
@@ -149,7 +149,7 @@ def described(language: Language) -> dict[str, Any]:
     """Enough to rebuild one of our languages without its benchmark. Of any other, only the instructions are kept."""
     kind = type(language)
     if not kind.__module__.startswith(_OWN_LANGUAGES):
-        settings = {"instructions": language.instructions, "lists_every_action": language.lists_every_action}
+        settings = {name: getattr(language, name) for name in ("instructions", "lists_every_action", "tools")}
         return {"name": "protocol:Language", "settings": settings, "own_opening": kind.opening is not Language.opening}
     name = f"{kind.__module__.removeprefix(_OWN_LANGUAGES)}:{kind.__name__}"
     if isinstance(language, MixedLanguage):

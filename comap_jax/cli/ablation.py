@@ -143,7 +143,7 @@ def _train(job: _Job, folder: epath.Path, others: Sequence[Workdir], console: Co
         tokenizer = tokenizer_files.saved_tokenizer(reference.tokenizer)
         assert tokenizer
         with RolloutContext(experiment) as context:
-            prompts = Prompts(experiment.prompting, tokenizer, context.env.language.instructions)
+            prompts = Prompts(experiment.prompting, tokenizer, context.env.language)
         settings = budget.matching(reference, experiment, prompts)
         experiment, config = job.load(
             [f"Rounds.{name} = {value}" for name, value in settings.items()], workdir.stored_config()

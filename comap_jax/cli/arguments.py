@@ -42,6 +42,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     own = "where the run lives; running again resumes it (default: runs/<configs>)"
     train = command("train", "Play episodes and learn from them, step by step.", own)
+    train.add_argument("--logs", metavar="FILE", help="train a world model on an agent's conversations, with no game")
     collect = command("collect", "Collect the episodes that a run's next step will train on.", own)
     selfcheck = command(
         "selfcheck", "Try the environment, the kernel, the weights, the storage and a restore.", "a run's place"
@@ -61,6 +62,7 @@ def build_parser() -> argparse.ArgumentParser:
     sub = score
     sub.add_argument("--round", metavar="N|best|latest", help="best is by the development split (default: latest)")
     sub.add_argument("--model", metavar="NAME|FOLDER", help="an untrained hub or local model, in place of a run")
+    sub.add_argument("--upstream", metavar="URL", help="the base_url of a --model to play with the run's world model")
     sub.add_argument("--split", help="held_out (or dev), or any split of the environment (default: Env.test_split)")
     sub.add_argument("--tasks", type=_at_least(1), metavar="N", help="play only this many tasks")
     sub.add_argument("--shots", type=_at_least(0), default=0, metavar="N", help="demonstrations to put in the prompt")
@@ -124,6 +126,7 @@ def build_parser() -> argparse.ArgumentParser:
     serve = bare("serve", "Answer OpenAI chat requests with a trained agent and its world model.")
     serve.add_argument("--host", default="127.0.0.1", help="any but loopback needs a key in COMAP_API_KEY")
     serve.add_argument("--port", type=_at_least(0), default=8000, metavar="N", help="0 takes any (default: 8000)")
+    serve.add_argument("--upstream", metavar="URL", help="guard the model at this base_url with the run's world model")
     for sub in (export, play, serve):
         sub.add_argument("source", nargs="?", metavar="DIR", help="a run, or an export")
         sub.add_argument("--workdir", metavar="DIR", help="the same as naming it")

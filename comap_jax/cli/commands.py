@@ -15,8 +15,10 @@ from comap_jax.api.scoring import evaluate_model
 from comap_jax.cli import ablation, data, doctor, playing, serving
 from comap_jax.cli.selfcheck import SelfCheck
 from comap_jax.console import Console
+from comap_jax.envs.shared.chat import Endpoint
 from comap_jax.errors import UserError
 from comap_jax.experiment import configuration
+from comap_jax.experiment.parts import builders
 from comap_jax.experiment.settings import Experiment
 from comap_jax.run import loop
 from comap_jax.run.context import RolloutContext
@@ -26,18 +28,31 @@ from comap_jax.storage.saved_evaluation import SavedEvaluation
 from comap_jax.storage.workdir import Workdir
 
 _DEFAULT_CONFIG = "quickstart"
+#: A model that is served elsewhere has no refinement head, and cannot be held to a list.
+_ADVISED = (
+    *("Experiment.agent = @Verifier()", "Verifier.mode = 'rewrite'"),
+    *("Prompting.listed_actions = False", "Prompting.refined_tokens = 64", "Evaluation.audit_episodes = 0"),
+)
 
 
 def train(arguments: argparse.Namespace) -> None:
+    if arguments.logs is not None:
+        arguments.config, arguments.set = (
+            ["logs", *arguments.config],
+            [*arguments.set, f"Env.logs_file = {arguments.logs!r}"],
+        )
     with _open(arguments) as run:
         evaluated = len(run.workdir.rounds())
         loop.finish(run)
         if len(run.workdir.rounds()) == evaluated > run.experiment.rounds.count:
             run.console.results(run.workdir.rounds())
-            run.console.say("This run was already finished. Raise Rounds.count to go on.")
+            run.console.say(
+                "This run was already finished." + " Raise Rounds.count to go on." * (not run.experiment.of_logs)
+            )
         spent = (f"{run.log.total(f'{part}_seconds'):.0f} s {part}" for part in ("environment", "sampling", "training"))
         run.console.say(f"Time spent: {', '.join(spent)}")
-        run.console.say(f"Results are in {run.workdir.report} and summary.json")
+        page = "" if run.experiment.of_logs else "report.html and "
+        run.console.say(f"Results are in {run.workdir.path}/{page}summary.json")
 
 
 def collect(arguments: argparse.Namespace) -> None:
@@ -48,7 +63,9 @@ def collect(arguments: argparse.Namespace) -> None:
 
 
 def evaluate(arguments: argparse.Namespace) -> None:
-    if arguments.workdir and arguments.model:
+    if arguments.upstream and not (arguments.workdir and arguments.model):
+        raise UserError("--upstream needs the --model that it serves, and the --workdir of a world model.")
+    if arguments.workdir and arguments.model and not arguments.upstream:
         raise UserError("Give --workdir for a trained run or --model for an untrained model, not both.")
     if not (arguments.workdir or arguments.model or arguments.config or arguments.set):
         raise UserError(trained.NO_MODEL)
@@ -61,7 +78,8 @@ def evaluate(arguments: argparse.Namespace) -> None:
     source = Workdir(arguments.workdir) if arguments.workdir else None
     number = trained.choose_round(source, arguments.round) if source else None
     bindings = [f"Model.pretrained = {arguments.model!r}"] if arguments.model else []
-    experiment, config = _configure(arguments, source, "base/pretrained", bindings)
+    experiment, config = _configure(arguments, source, "base/pretrained", _ADVISED if arguments.upstream else bindings)
+    upstream = arguments.upstream and builders()[Endpoint](url=arguments.upstream, model=arguments.model)
     with RolloutContext(experiment) as context:
         split = arguments.split or experiment.env.test_split
         limit = arguments.tasks or (experiment.evaluation.test_tasks if split == experiment.env.test_split else None)
@@ -73,7 +91,7 @@ def evaluate(arguments: argparse.Namespace) -> None:
             subject = trained.restore(source, number, experiment, config, context.env.language, to_sample=True)
         else:
             subject = trained.untrained(experiment, config, context.env.language)
-        scores, episodes = evaluate_model(context, subject, split, tasks, arguments.shots, _console())
+        scores, episodes = evaluate_model(context, subject, split, tasks, arguments.shots, _console(), upstream)
     if jax.process_index():
         return
     if saved:

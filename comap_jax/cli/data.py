@@ -20,7 +20,7 @@ from comap_jax.experiment import configuration
 from comap_jax.files import locate, write_atomically
 from comap_jax.rollout.demonstrations import read_demonstrations
 from comap_jax.rollout.moves import Demonstration
-from comap_jax.run.demonstrations import HELD_OUT
+from comap_jax.rollout.tasks import HELD_OUT
 from comap_jax.world_models.agreement import exact_match
 
 

@@ -90,8 +90,10 @@ def _closed_at(text: str) -> int:
     return 0
 
 
-def parse_action(text: str) -> str:
-    return split_reply(text).action
+def parse_action(text: str, move: str = "") -> str:
+    """If the action holds no `move`, the last line that does takes its place."""
+    action, lines = split_reply(text).action, split_thinking(text)[1].splitlines()[::-1] if move else ()
+    return next((line.strip() for line in (action, *lines) if re.search(move, line)), action) if move else action
 
 
 def names_an_action(text: str) -> bool:

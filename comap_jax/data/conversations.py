@@ -1,9 +1,9 @@
-"""Reads demonstrations from OpenAI `messages` or ShareGPT `conversations`, as JSON, JSON Lines or Parquet."""
+"""Reads demonstrations and logs from OpenAI `messages` or ShareGPT `conversations`, as JSON, JSON Lines or Parquet."""
 
 import json
 import re
-from collections.abc import Iterator
-from typing import Any, NamedTuple, TypeGuard
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeGuard, TypeVar
 
 from comap_jax.data.actions import names_an_action
 from comap_jax.data.tool_logs import THOUGHTS, as_turns
@@ -33,6 +33,7 @@ _ACKNOWLEDGES = re.compile(
 )
 _OBSERVATION = re.compile(r"\A\s*Observation(?: \d+)?:\s*", re.IGNORECASE)
 _Fields = dict[str, Any]
+T = TypeVar("T")
 
 
 class Conversation(NamedTuple):
@@ -57,6 +58,18 @@ class Conversation(NamedTuple):
     endings: tuple[Ending, ...] = ()
 
 
+class Log(NamedTuple):
+    """A conversation as it went, of which nothing is imitated."""
+
+    opening: str
+    turns: list[tuple[str, str | None]]
+    #: How it ended, if it says, and how each turn did.
+    outcome: Ending | None
+    endings: tuple[Ending, ...]
+    task: str
+    split: str
+
+
 class _Message(NamedTuple):
     role: str
     text: str
@@ -71,6 +84,48 @@ def briefed(briefing: str, opening: str) -> str:
 
 
 def read(file: str) -> list[Conversation]:
+    read = [(Conversation(place, *it), rules) for place, (it, rules) in _parsed(file, _conversation)]
+    # Rules that every conversation begins with are the game's, which the run's own instructions stand in for.
+    shared = len(read) > 1 and len({rules for _, rules in read}) == 1
+    return [it if shared else it._replace(briefing=briefed(it.briefing, rules).strip()) for it, rules in read]
+
+
+def logs(file: str) -> list[tuple[str, Log]]:
+    """Each after its place."""
+    return _parsed(file, log_of)
+
+
+def log_of(record: Any) -> Log:
+    """System text is left out, and so is a greeting. Messages of one side that follow each other are one."""
+    fields, texts = _fields(record), list[str]()
+    for _, given in as_turns(_messages(fields)):
+        role, text, *_ = _message(given)
+        if role in _SYSTEM or (role in _PLAYER and not texts):
+            continue
+        if (role in _PLAYER) == len(texts) % 2:
+            texts.append(text)
+        else:  # What a model says before a call is its thought.
+            texts[-1] = text if "beside_a_call" in given else f"{texts[-1]}\n\n{text}"
+    if not texts:
+        raise ValueError("a conversation needs a message of the user's")
+    turns, outcome = list(zip(texts[1::2], [*texts[2::2], None], strict=False)), None
+    if fields.keys() & {*_OUTCOMES, "reward", "rewards", "score"} or isinstance(fields.get("label"), bool):
+        won = _success(fields)
+        reward = fields.get("reward", fields.get("score", float(won)))
+        over = won or _verdict(fields, {"done": True}, "over") is not False
+        outcome = Ending(reward if _are_rewards([reward]) else float(won), over, won)
+    endings = _endings({"done": True} | fields, len(turns), bool(outcome and outcome.success))
+    return Log(
+        texts[0],
+        turns,
+        outcome,
+        endings,
+        str(fields.get("task_id", fields.get("task", ""))),
+        str(fields.get("split", "")),
+    )
+
+
+def _parsed(file: str, parse: Callable[[Any], T]) -> list[tuple[str, T]]:
     path = locate(file)
     try:
         if path.stat().length > _MOST_BYTES:
@@ -78,14 +133,14 @@ def read(file: str) -> list[Conversation]:
         stored = path.read_bytes()
         text = _json_lines(stored) if stored.startswith(b"PAR1") else stored.decode("utf-8-sig")
     except OSError as error:
-        raise UserError(f"Cannot read the demonstrations in {file}: {error.strerror or error}.") from error
+        raise UserError(f"Cannot read the conversations in {file}: {error.strerror or error}.") from error
     except UnicodeError as error:
         raise UserError(f"{file} is not UTF-8 text ({error}). Save it as UTF-8.") from error
     read, line, counted = [], 1, 0
     try:
         for start, record in _records(text):
             line, counted = line + text.count("\n", counted, start), start
-            read.append(_conversation(f"{path.name}:{line}", record))
+            read.append((f"{path.name}:{line}", parse(record)))
     except json.JSONDecodeError as error:
         raise UserError(f"{file}, line {error.lineno}: this is not JSON ({error.msg}).") from error
     except RecursionError as error:
@@ -93,10 +148,8 @@ def read(file: str) -> list[Conversation]:
     except ValueError as error:
         raise UserError(f"{file}, line {line}: {error}.") from error
     if not read:
-        raise UserError(f"{file} holds no demonstrations.")
-    # Rules that every conversation begins with are the game's, which the run's own instructions stand in for.
-    shared = len(read) > 1 and len({rules for _, rules in read}) == 1
-    return [it if shared else it._replace(briefing=briefed(it.briefing, rules).strip()) for it, rules in read]
+        raise UserError(f"{file} holds no conversations.")
+    return read
 
 
 def _json_lines(parquet: bytes) -> str:
@@ -129,15 +182,19 @@ def _records(text: str) -> Iterator[tuple[int, Any]]:
         at = skip(at + 1) if in_array and text[at] == "," else at
 
 
-def _conversation(place: str, record: Any) -> tuple[Conversation, str]:
-    """It, and any rules that the assistant only acknowledged."""
-    fields = _fields(record)
-    listed = [fields[key] for key in ("messages", "conversations", "conversation") if key in fields]
+def _messages(fields: _Fields) -> list[Any]:
+    listed = [fields[key] for key in ("messages", "conversations", "conversation", "traj") if key in fields]
     if not (listed and isinstance(listed[0], list)) or listed.count(listed[0]) < len(listed):
         raise ValueError('a record needs a list of "messages" or "conversations", and only one')
+    return listed[0]
+
+
+def _conversation(record: Any) -> tuple[tuple[Any, ...], str]:
+    """Its fields but the place, and any rules that the assistant only acknowledged."""
+    fields = _fields(record)
     briefing = [_content(fields[key])[0] for key in ("system", "system_prompt") if key in fields]
     said: list[_Message] = []
-    for number, given in as_turns(listed[0]):
+    for number, given in as_turns(_messages(fields)):
         message = _message(given)
         if message.role in _SYSTEM and not said:
             briefing.append(message.text)
@@ -162,7 +219,7 @@ def _conversation(place: str, record: Any) -> tuple[Conversation, str]:
     told = "\n\n".join(dict.fromkeys(filter(None, map(str.strip, briefing))))
     origin = str(fields.get("task", "")), str(fields.get("split", ""))
     endings = _endings(fields, len(turns), success)
-    return Conversation(place, opening, turns, success, learnt, verbatim, reasoning, told, *origin, endings), rules
+    return (opening, turns, success, learnt, verbatim, reasoning, told, *origin, endings), rules
 
 
 def _fields(given: Any) -> _Fields:

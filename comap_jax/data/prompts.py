@@ -14,7 +14,10 @@ from typing import Any, ClassVar, Literal
 from comap_jax.data.actions import parse_action, split_reply
 from comap_jax.data.episode import Episode, Step, Text
 from comap_jax.data.thinking import Thinking
+from comap_jax.data.tool_format import ToolFormat
 from comap_jax.envs.endings import ENDING_TOKENS, Ending
+from comap_jax.envs.protocol import Language
+from comap_jax.envs.shared.calls import canonical
 from comap_jax.errors import UserError
 from comap_jax.grids import split_grid
 from comap_jax.models.tokenizer import Tokenizer, Tokens
@@ -109,9 +112,20 @@ def _paired(turns: Iterable[Any], said: Iterable[Tokens]) -> Iterator[tuple[Any,
 class Prompts:
     """`Prompting`, tokenised for one model and one environment."""
 
-    def __init__(self, prompting: Prompting, tokenizer: Tokenizer, instructions: str) -> None:
+    def __init__(self, prompting: Prompting, tokenizer: Tokenizer, language: Language | str) -> None:
+        """A string stands for a language with those instructions."""
         self.settings, self.tokenizer, self.template = prompting, tokenizer, tokenizer.template
-        self.phrase = phrase = {name: tokenizer.encode(text) for name, text in prompting.phrases(instructions).items()}
+        instructions, tools, self.move = (
+            (language, None, "")
+            if isinstance(language, str)
+            else (language.instructions, language.tools, language.move)
+        )
+        self.calls = None if tools is None else ToolFormat(tokenizer, tools, prompting.listed_actions)
+        phrases = prompting.phrases(instructions)
+        phrases["policy_system"] = (
+            self.calls.system(phrases["policy_system"]) if self.calls else phrases["policy_system"]
+        )
+        self.phrase = phrase = {name: tokenizer.encode(text) for name, text in phrases.items()}
         template = self.template
         with_system = template.before_system + phrase["policy_system"] + template.before_first_user
         self.policy_head = with_system if phrase["policy_system"] else template.before_lone_user
@@ -121,7 +135,8 @@ class Prompts:
         self.action_limit = max(prompting.draft_tokens, prompting.refined_tokens, _LISTED * prompting.listed_actions)
         self.thinking = Thinking(tokenizer, prompting.thought_tokens, prompting.think_block)
         thought = prompting.thought_tokens + len(self.thinking.closer)
-        self.turn_overhead = len(template.before_user + template.before_generation)
+        self.heard = functools.lru_cache(maxsize=2**12)(self._heard)
+        self.turn_overhead = len(template.before_user + template.before_generation) + 2 * len(self.heard("a()", ()))
         asking = len(phrase["before_future"] + phrase["ask_refined"]) + 2 * self.turn_overhead
         if prompting.reflection_tokens:
             asking += len(phrase["ask_reflection"] + phrase["after_reflection"]) + self.turn_overhead
@@ -142,11 +157,21 @@ class Prompts:
             )
 
     def action(self, text: str) -> Text:
-        return Text(text, self._ids(text)[: self.action_limit])
+        text = canonical(text) if self.calls else text
+        return Text(text, self._spelt(text)[: self.action_limit])
+
+    def _spelt(self, action: str) -> Tokens:
+        return self._ids(self.calls.spelt(canonical(action)) if self.calls else action)
+
+    def _heard(self, action: str, reply: Tokens) -> Tokens:
+        """The reply to an action, as the policy reads it."""
+        if not (self.calls and self.calls.native):
+            return reply
+        return self.tokenizer.encode(self.calls.heard(action, self.tokenizer.decode(reply)))
 
     def _listed(self, action: str) -> Text:
         """A listed action, whole."""
-        if len(ids := self._ids(action)) > self.action_limit:
+        if len(ids := self._spelt(action)) > self.action_limit:
             raise UserError(
                 f"The game lists the action {action[:60]!r}, which takes {len(ids)} tokens. "
                 f"Raise Prompting.draft_tokens from {self.settings.draft_tokens} to that or more."
@@ -368,8 +393,9 @@ class History:
 
     def _policy_trunk(self) -> list[Tokens]:
         template, runs = self.prompts.template, [self.prompts.policy_head, self.opening]
-        for (action, observation), said in _paired(self.turns, self.said):
-            runs += template.before_assistant, said or action, template.before_user, observation
+        for back, ((action, observation), said) in enumerate(_paired(self.turns, self.said), -len(self.turns)):
+            heard = self.prompts.heard(self.past[back][0], observation) if self.prompts.calls else observation
+            runs += template.before_assistant, said or action, template.before_user, heard
         return [*runs, self.note] if self.note else runs
 
     def _showing(self, draft: Text, future: Text, question: Tokens) -> Prompt:
@@ -388,5 +414,10 @@ def command(history: History, written: Text) -> Text:
     """The action in a sample. A bare action keeps the very ids that were sampled."""
     if written.text in history.listed:
         return Text(written.text, written.ids)
-    action = parse_action(written.text)
-    return Text(action, written.ids) if action == written.text.strip() else history.prompts.action(action)
+    prompts = history.prompts
+    if prompts.calls:
+        action = canonical(prompts.calls.read(written.text))
+        is_bare = prompts.calls.spelt(action) == written.text.strip()
+    else:
+        is_bare = (action := parse_action(written.text, prompts.move)) == written.text.strip()
+    return Text(action, written.ids) if is_bare else prompts.action(action)

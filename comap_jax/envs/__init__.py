@@ -6,10 +6,11 @@ from collections.abc import Callable
 from typing import Any
 
 from comap_jax.envs.contract import check
+from comap_jax.envs.own_tools import AgentLoop, FunctionGame
 from comap_jax.envs.protocol import Environment, Language, Observation
 from comap_jax.errors import UserError
 
-__all__ = ["Environment", "Language", "Observation", "check", "make"]
+__all__ = ["AgentLoop", "Environment", "FunctionGame", "Language", "Observation", "check", "make"]
 
 _NAMES = """
     alfworld browsergym gem gymnasium helpdesk household miniwob mix openenv plancraft scienceworld sokoban

@@ -5,7 +5,7 @@ import dataclasses
 import math
 import numbers
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
 from comap_jax.errors import UserError
@@ -64,6 +64,10 @@ class Language:
     instructions: str = "You act in a text environment. Reply with one action at a time."
     #: With False, `Observation.admissible` is only some of what is legal, and a policy is never held to it.
     lists_every_action: bool = True
+    #: If its actions are tool calls: their schemas, as in OpenAI's `tools`.
+    tools: Sequence[Mapping[str, Any]] | None = None
+    #: If the game looks for its move anywhere in a reply: the pattern of one.
+    move: str = ""
 
     def for_opening(self, opening: str) -> "Language":
         """The language of the episode that begins so. Only a mix has several."""

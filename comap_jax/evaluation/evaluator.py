@@ -38,7 +38,7 @@ class Evaluator:
 
     def predict_again(self, scheduler: Scheduler, episodes: Sequence[Episode], hinted: bool = False) -> list[Episode]:
         job = functools.partial(replays.predict_again, actor=self._actor, hinted=hinted)
-        return self._run(scheduler, "predict", [functools.partial(job, episode=episode) for episode in episodes])
+        return self.run(scheduler, "predict", [functools.partial(job, episode=episode) for episode in episodes])
 
     def exact_match(self, predicted: Sequence[Episode]) -> float:
         """On executed actions alone."""
@@ -48,7 +48,7 @@ class Evaluator:
     def fixed_transitions(self, scheduler: Scheduler, tasks: Sequence[str]) -> list[Episode]:
         """Nothing, if the game cannot be played without a model."""
         play = functools.partial(transitions.play_without_a_model, actor=self._actor)
-        episodes = self._run(scheduler, "transitions", [functools.partial(play, task=task) for task in tasks])
+        episodes = self.run(scheduler, "transitions", [functools.partial(play, task=task) for task in tasks])
         return [episode for episode in episodes if episode] if all(episodes) else []
 
     def world_model_scores(self, scheduler: Scheduler, fixed: Sequence[Episode]) -> dict[str, Any]:
@@ -57,7 +57,7 @@ class Evaluator:
         if not self._actor.predicts_endings:
             return scores
         job = functools.partial(replays.predict_endings, actor=self._actor)
-        pairs = self._run(scheduler, "endings", [functools.partial(job, episode=episode) for episode in predicted])
+        pairs = self.run(scheduler, "endings", [functools.partial(job, episode=episode) for episode in predicted])
         return scores | metrics.ending_metrics([pair for own in pairs for pair in own])
 
     def scores(self, episodes: Sequence[Episode], world_model: str = "world_model") -> dict[str, Any]:
@@ -73,7 +73,7 @@ class Evaluator:
         if not (few := episodes[:count]):
             return {}, list(episodes)
         try_drafts = functools.partial(replays.try_drafts, actor=actor)
-        tried = self._run(scheduler, "try drafts", [functools.partial(try_drafts, episode=it) for it in few])
+        tried = self.run(scheduler, "try drafts", [functools.partial(try_drafts, episode=it) for it in few])
         few, verdicts = [episode for episode, _ in tried], [verdict for _, own in tried for verdict in own]
         audit = {
             "episodes": len(few),
@@ -83,7 +83,7 @@ class Evaluator:
         }
         if actor.foresees_success and not sees_the_future(actor.agent):
             imagine = functools.partial(replays.imagine, actor=actor)
-            imagined = self._run(scheduler, "imagine", self._jobs(imagine, [episode.task for episode in few]))
+            imagined = self.run(scheduler, "imagine", self._jobs(imagine, [episode.task for episode in few]))
             audit["consistency"] = metrics.consistency(few, imagined)
         return {"audit": audit}, [*few, *episodes[count:]]
 
@@ -93,13 +93,13 @@ class Evaluator:
         few = predicted[: self._experiment.evaluation.audit_episodes]
         if not few or self._experiment.model.endpoint:
             return {}
-        scores = self._run(frozen(), "score", [functools.partial(job, episode=episode) for episode in few])
+        scores = self.run(frozen(), "score", [functools.partial(job, episode=episode) for episode in few])
         return {"behaviour_consistency": metrics.mean(score for episode in scores for score in episode)}
 
     def _episodes(
         self, scheduler: Scheduler, part: str, play: Callable[..., Any], tasks: Sequence[str]
     ) -> list[Episode]:
-        episodes = self._run(scheduler, part, self._jobs(play, tasks))
+        episodes = self.run(scheduler, part, self._jobs(play, tasks))
         self.decisions += sum(len(episode.steps) for episode in self._hosts.share(episodes))
         return episodes
 
@@ -107,7 +107,7 @@ class Evaluator:
         seed = self._experiment.run.seed
         return [functools.partial(job, task=task, seed=f"{seed}/evaluation/{task}") for task in tasks]
 
-    def _run(self, scheduler: Scheduler, part: str, jobs: Sequence[Job[T]]) -> list[T]:
+    def run(self, scheduler: Scheduler, part: str, jobs: Sequence[Job[T]]) -> list[T]:
         own = self._hosts.share(jobs)
         with self._console.progress(f"{self._title}: {part}", len(own), announce=False) as advance:
             return self._hosts.each(lambda: scheduler.run(own, advance))

@@ -31,6 +31,10 @@ def result_of(workdir: Workdir, choice: str = "latest") -> Result:
     manifest, rounds, store = workdir.manifest(), workdir.rounds(), workdir.trajectories
     if not rounds:
         raise UserError(f"{workdir.path} has not finished its warm-up. Resume it with `comap train`.")
+    if "success_rate" not in rounds[0]:
+        raise UserError(
+            f"{workdir.path} learnt from logs, and has no agent to report on. Its summary.json has its scores."
+        )
     number = workdir.choose_round(choice) if choice == "best" else len(rounds) - 1
     metrics_log, last = MetricsLog(workdir.path, writes=False), round_name(number)
     stages, drafted = (IMITATION, *map(round_name, range(number + 1))), f"drafted_{last}"

@@ -21,7 +21,7 @@ from comap_jax.agents.search import ModelScorer, ProgressScorer
 from comap_jax.agents.thoughts import ChainOfThought, SelfConsistency, TreeOfThoughts
 from comap_jax.envs.shared.chat import Endpoint
 from comap_jax.errors import UserError
-from comap_jax.experiment.sections import Env
+from comap_jax.experiment.sections import LOGS, Env
 from comap_jax.experiment.settings import Experiment
 from comap_jax.models.config import Lora
 from comap_jax.models.embedding import Embedder
@@ -70,6 +70,8 @@ def _builder(kind: Any) -> Any:
         for name, value in settings.items():
             if fault := _fault(value, hints[name]):
                 raise UserError(f"{kind.__name__}.{name} {fault}, not {value!r}.")
+        if kind is Env and settings.get("name") != LOGS:  # A run that learnt from logs may go on to a game.
+            others.pop("logs_file", None)
         if kind is Env:
             settings["options"], others = {**settings.get("options", {}), **others}, {}
         return fixing(kind(**settings), **others)

@@ -64,6 +64,9 @@ class RunStep:
 def plan(experiment: Experiment, warms_up: bool = True) -> list[RunStep]:
     """With nothing to imitate there is no warm-up, and round 0 is the model as it came."""
     warmup, rounds, steps = experiment.warmup, experiment.rounds, list[RunStep]()
+    if experiment.of_logs:  # One step learns the whole file.
+        sizes = 0, 1, warmup.epochs, warmup.learning_rate
+        return [RunStep(1, round_name(0), 0, experiment.warmup_objective, *sizes, imitates=True)]
     if warms_up:
         sizes = warmup.demonstrations, 1, warmup.epochs, warmup.learning_rate
         steps.append(RunStep(1, IMITATION, None, objective := experiment.warmup_objective, *sizes, imitates=True))

@@ -11,6 +11,8 @@ from comap_jax.objectives.term import Term
 from comap_jax.rollout.postprocessing.protocol import Postprocessor
 from comap_jax.settable import Amount, Count, Scale, Share, Within
 
+LOGS = "comap_jax:Logs"
+
 
 @dataclasses.dataclass(frozen=True)
 class Env:

@@ -17,7 +17,7 @@ from comap_jax.distributed.mesh import Mesh
 from comap_jax.envs.shared import needs
 from comap_jax.errors import UserError
 from comap_jax.experiment.identity import identity_of
-from comap_jax.experiment.sections import Env, Evaluation, Rounds, Run, Warmup
+from comap_jax.experiment.sections import LOGS, Env, Evaluation, Rounds, Run, Warmup
 from comap_jax.objectives.advantages import Advantages
 from comap_jax.objectives.objective import Objective
 from comap_jax.objectives.paper import as_in_paper
@@ -72,6 +72,10 @@ class Experiment:
         return sees_the_future(self.agent) or sees_the_future(self.world_model)
 
     @property
+    def of_logs(self) -> bool:
+        return self.env.name == LOGS
+
+    @property
     def warmup_split(self) -> str:
         return self.warmup.split or self.env.train_split
 
@@ -112,6 +116,10 @@ class Experiment:
         """Refuses what would only fail once training had begun. Evaluation does not care."""
         if self.packing.row_length < self.prompting.context_length:
             raise UserError("Packing.row_length must be at least Prompting.context_length.")
+        if self.of_logs and (self.rounds.count or self.warmup.demonstrations_from):
+            raise UserError(
+                "Logs have no rounds and no other demonstrations. To learn for longer, raise Warmup.epochs."
+            )
         if self.run.wandb:
             needs.packages("wandb", "wandb")
         warms_up, trains = bool(self.warmup_objective.learners), bool(self.round_objective.learners)

@@ -110,7 +110,7 @@ def read_demonstrations(file: str, language: Language) -> list[moves.Demonstrati
     if len(foreign := list(filter(language.is_foreign, actions))) > len(actions) / 2:
         raise UserError(
             f"Most actions in {file}, such as {foreign[0][:40]!r}, are not of the game that the run would play and "
-            "be scored on. Name the file's own game in Env.name."
+            "be scored on. Name the file's own game in Env.name, or learn a world model alone with --logs."
         )
     return shown
 

@@ -19,6 +19,9 @@ from comap_jax.rollout.labels import labelled
 _State = tuple[str, tuple[tuple[str, str], ...]]
 #: An action's worth lies between 0, for a loss, and 1. This is its worth when nothing is known of what follows.
 _UNKNOWN = 0.5
+#: The worth of a loss that is only foreseen. At 0, a world model that expects every action to lose, as it does while
+#: most do, would stop the policy from trying another.
+_DOUBTED = 0.2
 #: What each step between an action and a reward keeps of the worth above that.
 _DISCOUNT = 0.8
 #: The share of its worth that an action keeps if it is refused, or repeats an earlier action and reply.
@@ -35,6 +38,7 @@ class Option(NamedTuple):
     chance: float
     reply: str
     ending: Ending
+    foreseen: bool = False
 
 
 class Outlooks:
@@ -91,7 +95,7 @@ class Outlooks:
             (opening, past), ending = state, option.ending
             earned = ending.reward / most if ending.reward > 0 else float(ending.success)
             if ending.done or len(past) + 1 >= self._max_steps:
-                return earned
+                return max(earned, _DOUBTED * (option.foreseen and ending.done))
             best = max(worths.get((opening, (*past, (action, option.reply))), {}).values(), default=_UNKNOWN)
             later = min(best, _UNKNOWN + _DISCOUNT * (best - _UNKNOWN))
             if earned:

@@ -149,7 +149,9 @@ class Labeler:
         history, prompts, options = self.transcript.history, self.transcript.history.prompts, {}
         for action in compared:
             seen = self._outcomes.get(action) or await self.predict(history, prompts.listed(action))
-            options[action] = Option(await self.chance(history, action), seen.text, Ending.of(seen))
+            options[action] = Option(
+                await self.chance(history, action), seen.text, Ending.of(seen), action not in self._outcomes
+            )
         assert self.supervision.outlooks
         self.supervision.outlooks.add(history, options)
         if not (others := sorted(self._outcomes.keys() - {step.action.text, step.draft.text})):

@@ -12,6 +12,7 @@ from typing import Any, Protocol, TypeVar
 
 from comap_jax.envs.pool import Call, Failure, Pool
 from comap_jax.errors import UserError
+from comap_jax.models.tokenizer import Tokens
 from comap_jax.sampling.requests import Completion, Request
 
 T = TypeVar("T")
@@ -42,9 +43,11 @@ class Slot:
     index: int
     #: The "tokens" that its job has had written, and the "steps" that it has searched.
     spent: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
+    #: Is shown each of its job's requests as it is answered.
+    watch: Callable[[Tokens], None] | None = None
 
     async def generate(self, role: str, **settings: Any) -> Completion:
-        completion = await _wait_for((role, request := Request(self.index, role=role, **settings)))
+        completion = await _wait_for((role, request := Request(self.index, role=role, watch=self.watch, **settings)))
         only_scores = request.forced or request.max_tokens == 1
         self.spent["tokens"] += 0 if only_scores else len(completion.tokens)
         return completion

@@ -6,6 +6,7 @@ import functools
 import hashlib
 import itertools
 import random
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -14,6 +15,8 @@ from comap_jax.errors import UserError
 
 #: The training tasks that are held out. It is also "dev", unless the experiment names a split of the game's so.
 DEV = "held_out"
+#: How the names of splits that are never trained on begin, in a run and in data sets.
+HELD_OUT = re.compile("dev|test|valid|eval|drafted|transitions", re.IGNORECASE)
 #: At least one scene in this many is held out, so that the development split is not a few rooms' luck.
 _HELD_OUT_SCENES = 12
 

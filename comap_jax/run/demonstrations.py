@@ -5,7 +5,6 @@ import functools
 import hashlib
 import math
 import random
-import re
 from collections.abc import Callable, Collection, Coroutine, Iterable
 from typing import Any
 
@@ -27,19 +26,19 @@ from comap_jax.rollout.demonstrations import (
     tokenizer_for,
     transcribe,
 )
+from comap_jax.rollout.logs import Logs
 from comap_jax.rollout.scheduler import Slot
-from comap_jax.rollout.tasks import draw_tasks, episode_seed
+from comap_jax.rollout.tasks import HELD_OUT, draw_tasks, episode_seed
 from comap_jax.run.context import RolloutContext
 
 _TOKENIZER_EPISODES = 1024
-#: How the names of splits that are never trained on begin, in a run and in data sets.
-HELD_OUT = re.compile("dev|test|valid|eval|drafted|transitions", re.IGNORECASE)
 
 
 class Demonstrations:
     def __init__(self, context: RolloutContext) -> None:
         self._context, self._experiment = context, context.experiment
-        self._file = context.experiment.warmup.demonstrations_from
+        self.logs = context.env if isinstance(context.env, Logs) else None
+        self._file = self.logs.file if self.logs else context.experiment.warmup.demonstrations_from
         #: Those that a tokenizer was learnt from, by task and seed, so that none is played twice.
         self._kept: dict[tuple[str, str], moves.Demonstration] = {}
 
@@ -53,6 +52,8 @@ class Demonstrations:
 
     @functools.cached_property
     def imported(self) -> list[moves.Demonstration]:
+        if self.logs:
+            return [self.logs.played[task] for task in self._context.splits.tasks("train")]
         if not self._file:
             return []
         language, scored = self._context.env.language, self._context.splits.scored()
@@ -79,6 +80,8 @@ class Demonstrations:
 
     def check(self, prompts: Prompts) -> None:
         """Refuses those at hand, if a budget would cut them or a model from scratch would learn no action."""
+        if self.logs:  # Real replies have every length, and their start says most.
+            return
         needs_actions = self._file and not self._experiment.model.pretrained and POLICY in self._learners
         if needs_actions and not any(taught for it in self.imported for taught, *_ in it.turns):
             raise UserError(f"{self._file} has no won episode with a turn to learn, so no policy would be trained.")

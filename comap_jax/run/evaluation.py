@@ -1,6 +1,7 @@
 """Evaluates a round on the development and test tasks, and records it."""
 
 import dataclasses
+import functools
 import itertools
 from typing import Any
 
@@ -8,11 +9,13 @@ from comap_jax import compilation
 from comap_jax.agents.react import React
 from comap_jax.evaluation.collected import round_metrics, sampling_speed
 from comap_jax.evaluation.evaluator import Evaluator
+from comap_jax.evaluation.logged import LoggedScores
 from comap_jax.evaluation.metrics import agent_metrics
 from comap_jax.evaluation.results import write_report
 from comap_jax.evaluation.transitions import TRANSITIONS
 from comap_jax.experiment.plan import EVALUATED, round_name
 from comap_jax.models.roles import POLICY, WORLD_MODEL
+from comap_jax.rollout.logs import Logs
 from comap_jax.rollout.scheduler import Scheduler
 from comap_jax.rollout.tasks import DEV
 from comap_jax.run.resources import OpenRun
@@ -20,6 +23,8 @@ from comap_jax.training.step import TrainState
 
 
 def evaluate(run: OpenRun, number: int, state: TrainState) -> None:
+    if logs := run.demonstrations.logs:
+        return _evaluate_on_logs(run, logs, state)
     experiment, workdir, store, backbone = run.experiment, run.workdir, run.workdir.trajectories, run.backbone
     settings, split, name, first = experiment.evaluation, experiment.env.test_split, round_name(number), round_name(0)
     most = experiment.rounds.interim_tasks if 0 < number < experiment.rounds.count else None
@@ -86,8 +91,29 @@ def evaluate(run: OpenRun, number: int, state: TrainState) -> None:
     run.console.results(workdir.rounds(), result["warnings"])
 
 
+def _evaluate_on_logs(run: OpenRun, logs: Logs, state: TrainState) -> None:
+    scheduler, actor = run.context.scheduler(run.backbone, run.backbone.on_this_host(state.weights)), run.actor(0)
+    evaluator, name = Evaluator("logs", run.experiment, actor, run.hosts, run.console), round_name(0)
+    scorer, scores, predicted = LoggedScores(run.demonstrations.imported, logs.language), {}, {}
+    for kind, split in (("dev", DEV), ("test", "test")):
+        shown = [logs.played[task] for task in run.context.splits.tasks(split)[: run.experiment.evaluation.test_tasks]]
+        jobs = [functools.partial(scorer.predict, actor=actor, shown=it) for it in shown]
+        predicted[kind] = evaluator.run(scheduler, kind, jobs)
+        scores[kind] = scorer.of(shown, predicted[kind])
+    result = {"round": 0, "step": 1, "split": "test", **scores["test"], "dev": scores["dev"]}
+    run.warn_of_clipping(run.prompts.count_clipped(predicted["test"]))
+
+    def commit() -> None:
+        for kind, episodes in predicted.items():
+            run.workdir.trajectories.keep(f"{kind}_{name}", episodes)
+        run.workdir.add_round(result)
+
+    run.hosts.lead(commit)
+    run.console.results([result])
+
+
 def report(run: OpenRun) -> None:
-    if not (run.hosts.leads and run.workdir.rounds()):
+    if run.experiment.of_logs or not (run.hosts.leads and run.workdir.rounds()):
         return
     run.log.flush()
     try:

@@ -60,7 +60,7 @@ def open_run(
         cached = None if parent or workdir.rounds() else best_cached(experiment, revisions, peers)
         source = parent[0] if parent else cached and cached.workdir
         tokenizer = saved or (source and saved_tokenizer(source.tokenizer)) or pretrained or demonstrations.tokenizer()
-        prompts = Prompts(experiment.prompting, tokenizer, context.env.language.instructions)
+        prompts = Prompts(experiment.prompting, tokenizer, context.env.language)
         if will_imitate and not parent:
             demonstrations.check(prompts)
         backbone = backbone_of(experiment.model, tokenizer, mesh)

@@ -70,7 +70,7 @@ class _Shards:
         self._seed, self._tasks = run.seed(step), context.training_tasks(warming_up=not step.round)
         self._actor = run.actor(max((step.round or 0) - 1, 0))
         self._warm_up = demonstrations.job(run.prompts) if step.imitates else None
-        if step.round == 0:
+        if step.round == 0 and not step.imitates:
             self._warm_up = functools.partial(_taught, _labelling(run, step, self._actor), demonstrations.auxiliary)
         practises = not self._warm_up and step.objective.has(ImaginedAction)
         self._openings = experiment.imagination.openings if practises else 0

@@ -2,7 +2,7 @@
 
 import dataclasses
 import random
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 
 from comap_jax.models.tokenizer import Tokens
 from comap_jax.sampling.pages import Page, spelt
@@ -27,6 +27,8 @@ class Request:
     role: str = ""
     #: For a request of one token: its `alternatives` are these tokens, each with its logit.
     among: Tokens = ()
+    #: Is shown the tokens so far, as they are written.
+    watch: Callable[[Tokens], None] | None = None
 
     def question(self, adapter: int) -> Hashable:
         """All that decides its completion, or None if chance has a part."""
@@ -80,6 +82,8 @@ class Progress:
         self.tokens += tokens[:count]
         self.log_probs += log_probs[:count]
         self.cached += count
+        if self.request.watch:
+            self.request.watch(tuple(self.tokens))
         return count
 
     @property

@@ -158,7 +158,7 @@ class Workdir:
         self._summarise([*self.rounds(), result])
 
     def _summarise(self, rounds: list[dict[str, Any]]) -> None:
-        best = max(reversed(rounds), key=lambda entry: entry["dev"]["success_rate"])["round"] if rounds else None
+        best = max(reversed(rounds), key=lambda entry: entry["dev"].get("success_rate", 0))["round"] if rounds else None
         self._write("summary.json", {"format_version": FORMAT_VERSION, "best_round": best, "rounds": rounds})
 
     def prune(self, latest: int) -> None:

@@ -8,6 +8,7 @@ import http.client
 import json
 import random
 import socket
+import threading
 import urllib.parse
 
 import openai
@@ -17,9 +18,13 @@ import comap_jax
 from benchmarks import serving
 from comap_jax import envs
 from comap_jax.api import endpoint, trained
-from comap_jax.api.conversing import Conversations
+from comap_jax.api.chat_format import Chat
+from comap_jax.api.conversing import Conversations, Reply
 from comap_jax.cli.main import main
 from comap_jax.data.episode import Step
+from comap_jax.envs.shared.messages import Asked
+from comap_jax.envs.shared.tools import tool
+from tests.api.test_guard import client_of
 from tests.cli.running import start
 
 on_one_server = pytest.mark.xdist_group("serving")
@@ -52,7 +57,12 @@ class Recalls:
 def conversing(run, language=None, **actor):
     it = Conversations(trained.load(run, language=language))
     it._actor = dataclasses.replace(it._actor, **actor)
-    return it, lambda job, *texts, **more: it._run(functools.partial(job, texts=texts, **more)).text
+
+    def ask(job, *texts, system=""):
+        given = {"asked": Asked(system, list(texts)), "task": ""} if job == it.act else {"texts": texts}
+        return it._run(functools.partial(job, **given)).text
+
+    return it, ask
 
 
 @pytest.mark.parametrize("kept", [1, 3, 100])
@@ -61,10 +71,10 @@ def test_a_client_gets_the_same_actions_whatever_others_play_and_the_server_forg
     it._most_kept, games = kept, [[] for _ in range(8)]
     for texts in rng.choices(games, k=40):
         texts.append(rng.choice("ab"))
-        texts.append(ask(it.act, *texts, task=""))
+        texts.append(ask(it.act, *texts))
         assert texts[-1] == "/".join(texts[::2])
-    assert ask(it.act, "a", "not its own", "b", task="") == "b"
-    assert ask(it.act, "a", task="", system="Be kind.") == "Be kind.\n\na"
+    assert ask(it.act, "a", "not its own", "b") == "b"
+    assert ask(it.act, "a", system="Be kind.") == "Be kind.\n\na"
 
 
 def test_an_opening_that_the_language_cannot_parse_is_answered_or_refused(run):
@@ -160,8 +170,11 @@ def test_a_conversation_that_it_never_saw_goes_on_and_the_world_model_answers(ru
     (cut,) = ask("agent", "user assistant user", user=episode.task, max_tokens=1).choices
     assert (cut.message.content, cut.finish_reason) == (action.split()[0], "length" if " " in action else "stop")
     assert not ask("agent", "user assistant user", user=episode.task, stop=action[0]).choices[0].message.content
-    (chunk,) = ask("world_model", "system user assistant user", stream=True)
-    assert chunk.choices[0].delta.content == second.action_prediction.text
+    *chunks, last = ask(
+        "world_model", "system user assistant user", stream=True, stream_options={"include_usage": True}
+    )
+    pieces = [chunk.choices[0].delta.content for chunk in chunks]
+    assert "".join(pieces) == second.action_prediction.text and last.usage.completion_tokens > 0
 
 
 @pytest.mark.slow
@@ -171,10 +184,63 @@ def test_a_prediction_that_its_budget_cuts_says_so(run):
     for budget, reason in ((1, "length"), (20, "stop")):
         conversations = Conversations(trained.load(run, bindings=[f"Prompting.prediction_tokens = {budget}"]))
         reply = conversations._run(functools.partial(conversations.predict, texts=[it["content"] for it in messages]))
-        response = endpoint._response(
-            endpoint._Chat(model="world_model", messages=messages), reply, conversations.tokenizer
-        )
-        assert json.loads(response.body)["choices"][0]["finish_reason"] == reason
+        answer = Chat(model="world_model", messages=messages).completion(reply, conversations.tokenizer)
+        assert answer["choices"][0]["finish_reason"] == reason
+
+
+@pytest.mark.slow
+def test_tools_are_offered_held_to_and_answered_and_a_prediction_streams(run):
+    roomy = [
+        "Prompting.context_length = 768",
+        "Prompting.draft_tokens = 48",
+        "Batching.burst = 1",
+        "Experiment.agent = @React()",
+    ]
+    conversations = Conversations(trained.load(run, bindings=roomy))
+    threading.Thread(target=conversations.dispatcher.run, daemon=True).start()
+    place = {"type": "object", "properties": {"to": {"enum": ["sink", "desk"]}}, "required": ["to"]}
+    tools, free = [tool("go", "", place), tool("look")], [tool("say", "", {"properties": {"text": {"type": "string"}}})]
+    with client_of(endpoint.application(conversations, "")) as client:
+        ask = functools.partial(client.chat.completions.create, model="agent", messages=[OPENING], tools=tools)
+        named = {"type": "function", "function": {"name": "go"}}
+        (choice,) = (reply := ask(tool_choice=named)).choices
+        (call,) = choice.message.tool_calls
+        assert (choice.finish_reason, call.function.name, choice.message.content) == ("tool_calls", "go", None)
+        assert json.loads(call.function.arguments)["to"] in ("sink", "desk")
+        later = [OPENING, choice.message, {"role": "tool", "tool_call_id": call.id, "content": "You are there."}]
+        assert ask(messages=later, tool_choice="required").usage.prompt_tokens > reply.usage.prompt_tokens > 0
+        with client.chat.completions.stream(
+            model="agent", messages=[OPENING], tools=tools, tool_choice=named
+        ) as stream:
+            assert (
+                stream.get_final_completion().choices[0].message.tool_calls[0].function.arguments
+                == call.function.arguments
+            )
+        assert ask(tool_choice="required", max_tokens=1).choices[0].finish_reason == "length"
+        assert ask(tool_choice="none").choices[0].message.tool_calls is None
+        for more, cause in [
+            ({"messages": later[:2]}, "Each tool call needs"),
+            ({"tools": free, "tool_choice": named}, "not among the tools"),
+            ({"tools": free, "tool_choice": "required"}, "a tool must be called"),
+            ({"tools": [tool("go", "", {"type": 3})]}, "no JSON schema"),
+        ]:
+            with pytest.raises(openai.APIStatusError, match=cause):
+                ask(**more)
+
+        messages = [{"role": "system", "content": OPENING["content"]}, {"role": "user", "content": "go sink"}]
+        foresee = functools.partial(client.chat.completions.create, model="world_model", messages=messages)
+        pieces = [chunk.choices[0].delta.content for chunk in foresee(stream=True)]
+        assert len(list(filter(None, pieces))) > 1 and "".join(pieces) == foresee().choices[0].message.content
+        assert 0 < foresee().comap["confidence"] <= 1
+
+
+def test_a_stream_never_shows_what_a_stop_or_the_limit_takes_back(bench):
+    text = "You go to the sink. You see a mug."
+    for fields in ({"stop": ["sink. Y", "zz"]}, {"max_tokens": 3}, {"stop": "mug", "max_tokens": 5}, {}):
+        chat, ids = Chat(model="agent", messages=[OPENING], **fields), bench.tokenizer.encode(text)
+        whole = chat.completion(Reply(text, {}, False, 0), bench.tokenizer)["choices"][0]["message"]["content"]
+        shown = [chat.settled(bench.tokenizer.decode(ids[:count]), bench.tokenizer) for count in range(len(ids))]
+        assert all(map(whole.startswith, shown)) and len(set(shown)) > 2
 
 
 @pytest.mark.slow

@@ -17,8 +17,9 @@ from tests.manual import PAGES, ROOT, blocks, command, commands
 
 pytestmark = pytest.mark.slow
 
-#: tests/planning and test_methods.py run these, and look closely at what they give.
+#: tests/planning, test_methods.py and test_tools.py run these, and look closely at what they give.
 ELSEWHERE = [command(it) for it in ("plan", "ablate --variants methods", "train --config methods/worldevolver")]
+ELSEWHERE += commands([ROOT / "docs/tools.md"])
 SMALL = [
     *SHORT,
     "Model.pretrained = None",

@@ -65,7 +65,7 @@ def test_a_bad_record_is_named_by_file_and_line(third, message, tmp_path):
         read(tmp_path, json.dumps(OPENAI) + "\n\n" + third)
 
 
-@pytest.mark.parametrize(("content", "message"), [("[]", "no demonstrations"), ("[]".encode("utf-16"), "not UTF-8")])
+@pytest.mark.parametrize(("content", "message"), [("[]", "no conversations"), ("[]".encode("utf-16"), "not UTF-8")])
 def test_a_file_with_nothing_to_read_is_refused(content, message, tmp_path):
     with pytest.raises(UserError, match=message):
         read(tmp_path, content)

@@ -9,6 +9,8 @@ import pytest
 
 import comap_jax
 from comap_jax import envs
+from comap_jax.data.episode import Text
+from comap_jax.data.prompts import History, Prompts, command
 from comap_jax.errors import PassingFault, UserError
 from tests.cli.running import SMOKE, comap, free_port
 from tests.manual import ROOT
@@ -29,6 +31,15 @@ def test_a_gem_game_replies_as_gem_does_and_only_the_right_guess_wins():
     assert set(wins) == {(True, True), (False, False)}
     with pytest.raises(UserError, match="could draw a training question"):
         envs.make("gem", id="rg:leg_counting")
+
+
+def test_a_textarena_move_is_found_on_any_line_of_a_reply(bench):
+    pytest.importorskip("textarena")
+    env = envs.make("textarena", id="GuessTheNumber-v0")
+    prompts = Prompts(bench.prompts.settings, bench.tokenizer, env.language)
+    history = History.of(prompts, prompts.opening(env.reset("seed/3").text))
+    action = command(history, Text("Let me halve the range.\nSo I guess [10].\nGood luck to me!", (1,))).text
+    assert action == "So I guess [10]." and not env.language.refuses(env.step(action).text)
 
 
 def test_a_textarena_game_gives_only_what_is_new_and_partial_credit_is_no_win():

@@ -153,6 +153,21 @@ def test_with_no_probes_the_world_model_is_asked_and_the_game_is_not(bench, prom
     assert calls["step"] == len(episodes[0].steps) and episodes[0].steps[0].extra(FAVOURED)
 
 
+def test_after_a_real_loss_it_teaches_the_other_actions_though_the_world_model_expects_them_to_lose(
+    bench, prompts, monkeypatch
+):
+    async def lost(*_):
+        return envs.Observation("Over.", done=True)
+
+    class Doomed(Listing):
+        def step(self, action):
+            return envs.Observation("Over.", done=True)
+
+    monkeypatch.setattr(Actor, "outlook", lost)
+    ((step,),) = (it.steps for it in labelled(bench, prompts, Doomed, "task", 1, probes=0))
+    assert step.extra(FAVOURED) and step.action.text not in dict(step.extra(FAVOURED))
+
+
 def test_where_the_facts_are_hidden_it_teaches_looking_and_not_the_lucky_guess(bench, prompts, monkeypatch):
     async def evenly(self, history, action):
         return 1 / 5

@@ -12,12 +12,15 @@ from comap_jax.envs.helpdesk import words
 from comap_jax.envs.protocol import Environment, Immutable, Observation
 from comap_jax.envs.shared import checks
 from comap_jax.envs.shared.calls import Call, CallLanguage
+from comap_jax.envs.shared.tools import tool
 
 _SIZES = {"train": 4096, "valid": 200, "test": 200}
 _LOOK = Call("lookup", {})
 _ROUTES = {team: Call("route", {"team": team}) for team in words.TEAMS}
 #: The tool that closes each kind of ticket.
 _REMEDIES = {"damaged": Call("replace", {}), "late": Call("track", {}), "unwanted": Call("refund", {})}
+_TEAM = {"type": "object", "properties": {"team": {"type": "string", "enum": list(words.TEAMS)}}, "required": ["team"]}
+_TOOLS = (tool(_LOOK.name), tool("route", parameters=_TEAM), *(tool(it.name) for it in _REMEDIES.values()))
 _ERROR = "Error:"
 
 
@@ -58,7 +61,9 @@ class _Ticket(NamedTuple):
 
 
 class Helpdesk(Immutable[_Ticket]):
-    language = HelpdeskLanguage("You work at a support desk. Look up the order, route it to a team, then resolve it.")
+    language = HelpdeskLanguage(
+        "You work at a support desk. Look up the order, route it to a team, then resolve it.", _TOOLS
+    )
     step_limit = 4
 
     def tasks(self, split: str) -> Sequence[str]:

@@ -1,15 +1,17 @@
 """Tool calls as one-line actions, `name({"argument": "value"})`, and the language of their JSON replies."""
 
+import contextlib
 import dataclasses
 import json
 import re
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from comap_jax.envs.protocol import Facts, TypeFirstLanguage, sentences
 
 SYNTAX = 'name({"argument": "value"})'
 
-_CALL = re.compile(r"([\w^]+)\s*\((.*)\)", re.DOTALL)
+_CALL = re.compile(r"([\w^][\w^.-]*)\s*\((.*)\)", re.DOTALL)
 # JSON leaves these as they are, and `str.splitlines` breaks at them.
 _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 _STRING = r'"(?:[^"\\]|\\.)*"'
@@ -32,11 +34,33 @@ class Call(NamedTuple):
         return call if isinstance(call.name, str) and isinstance(call.arguments, dict) else None
 
     def canonical(self) -> str:
-        return f"{self.name}({json.dumps(self.arguments, sort_keys=True)})"
+        return str(Call(self.name, json.loads(json.dumps(self.arguments, sort_keys=True))))
 
     def __str__(self) -> str:
         arguments = "" if self.arguments == {} else json.dumps(self.arguments, ensure_ascii=False)
         return f"{self.name}({arguments.translate(_LINE_BREAKS)})"
+
+
+def calls_in(action: str) -> list[Call]:
+    """An action's calls, which have a line each. Any other action has none."""
+    calls = [call] if (call := Call.read(action)) else list(map(Call.read, action.strip().split("\n")))
+    return list(filter(None, calls)) if all(calls) else []
+
+
+def canonical(action: str) -> str:
+    return "\n".join(map(Call.canonical, calls_in(action))) or action.strip()
+
+
+def joined(results: Sequence[str]) -> str:
+    """The reply to an action's calls. Several results are a JSON list."""
+    return results[0] if len(results) == 1 else json.dumps(results, ensure_ascii=False)
+
+
+def results_in(reply: str, count: int) -> list[str]:
+    with contextlib.suppress(ValueError, RecursionError):
+        if count > 1 and isinstance(results := json.loads(reply), list) and len(results) == count:
+            return results
+    return [reply]
 
 
 def describe(name: str, purpose: str, arguments: Any) -> str:
@@ -49,10 +73,10 @@ class CallLanguage(TypeFirstLanguage):
     """Beliefs grow by the fields of a JSON reply, and by the sentences of any other."""
 
     instructions: str = ""
+    tools: Sequence[Mapping[str, Any]] = dataclasses.field(default=(), hash=False)
 
     def canonical(self, action: str) -> str:
-        call = Call.read(action)
-        return call.canonical() if call else action.strip()
+        return canonical(action)
 
     def facts(self, known: Facts, text: str) -> Facts:
         if self.refuses(text):

@@ -20,7 +20,9 @@ _PASSING = (408, 409, 429)
 #: A served Qwen3 thinks unless it is told not to, and a short reply would be all thought.
 _NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
 #: What replaces a field that a server refuses. The older name goes first: a server may ignore the newer in silence.
-_INSTEAD = {"max_tokens": "max_completion_tokens", "chat_template_kwargs": None, "temperature": None, "top_p": None}
+_INSTEAD = dict.fromkeys(("chat_template_kwargs", "temperature", "top_p", "seed")) | {
+    "max_tokens": "max_completion_tokens"
+}
 _UNSUPPORTED = re.compile(r"unsupported|unknown|unrecognized|unexpected|not (?:support|permitted)", re.IGNORECASE)
 
 
@@ -105,13 +107,14 @@ class Endpoint:
             if (status := getattr(error, "status_code", 500)) >= 500 or status in _PASSING:
                 raise ConnectionError(f"{self.url} failed {self.retries + 1} times: {error}") from error
             ours = (_INSTEAD.keys() & body.keys()) - extra.keys()
-            unknown = {name for name in ours if name in str(error) and _UNSUPPORTED.search(str(error))}
+            said = f"{error} {error.body}"
+            unknown = {name for name in ours if name in said and _UNSUPPORTED.search(said)}
             if status not in (400, 422) or not unknown:
                 raise UserError(
                     f"{self.url} refused a request ({error}). "
                     f"Check Endpoint.url, Endpoint.model and {self.key_variable}."
                 ) from error
-        for name in sorted(unknown & {"temperature", "top_p"}):
+        for name in sorted(unknown & {"temperature", "top_p", "seed"}):
             warnings.warn(f"{self.model} refuses our {name}, so it samples with its own.", stacklevel=2)
         _refused(self).update(unknown)
         return self._post(messages, fields)

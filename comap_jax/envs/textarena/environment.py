@@ -10,6 +10,8 @@ from comap_jax.errors import UserError
 
 
 class TextArenaLanguage(Language):
+    move = r"\[[^\[\]]+\]"
+
     def refuses(self, text: str) -> bool:
         return super().refuses(text) or "attempted an invalid move" in text or "Invalid Move:" in text
 

@@ -119,6 +119,13 @@ def test_the_fields_that_a_newer_openai_model_refuses_are_replaced_once(mock):
     assert [body for _, _, body in mock.requests[3:]] == [accepted] * 2
 
 
+def test_a_refused_seed_is_left_out_though_only_the_errors_body_names_it(mock):
+    mock.script = [refusal("unsupported_parameter", "seed", "This request is not valid."), completion("Red")]
+    with pytest.warns(UserWarning, match="refuses our seed"):
+        assert Endpoint(mock.url, "m").reply(HELLO) == "Red"
+    assert "seed" not in mock.requests[1][2]
+
+
 def test_a_wrong_value_and_a_field_that_the_user_gave_are_not_replaced(mock):
     mock.script = [refusal("invalid_value", "max_tokens", "max_tokens is too large."), newer_openai_model]
     with pytest.raises(UserError, match="too large"):
