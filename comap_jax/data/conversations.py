@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeGuard, TypeVar
 
-from comap_jax.data.actions import names_an_action
+from comap_jax.data.actions import names_an_action, parse_action
 from comap_jax.data.tool_logs import THOUGHTS, as_turns
 from comap_jax.envs.endings import Ending
 from comap_jax.envs.protocol import MOST_REWARD
@@ -98,8 +98,9 @@ def logs(file: str) -> list[tuple[str, Log]]:
 def log_of(record: Any) -> Log:
     """System text is left out, and so is a greeting. Messages of one side that follow each other are one."""
     fields, texts = _fields(record), list[str]()
-    for _, given in as_turns(_messages(fields)):
-        role, text, *_ = _message(given)
+    for _, given in as_turns(_messages(fields), faulty=True):
+        role, text, *_ = _message(given | {"value": given.get("value") or ""})
+        text = parse_action(text) if role in _PLAYER and names_an_action(text) else text
         if role in _SYSTEM or (role in _PLAYER and not texts):
             continue
         if (role in _PLAYER) == len(texts) % 2:
@@ -111,7 +112,7 @@ def log_of(record: Any) -> Log:
     turns, outcome = list(zip(texts[1::2], [*texts[2::2], None], strict=False)), None
     if fields.keys() & {*_OUTCOMES, "reward", "rewards", "score"} or isinstance(fields.get("label"), bool):
         won = _success(fields)
-        reward = fields.get("reward", fields.get("score", float(won)))
+        reward: Any = fields.get("reward", fields.get("score", float(won)))
         over = won or _verdict(fields, {"done": True}, "over") is not False
         outcome = Ending(reward if _are_rewards([reward]) else float(won), over, won)
     endings = _endings({"done": True} | fields, len(turns), bool(outcome and outcome.success))
@@ -254,7 +255,7 @@ def _success(fields: _Fields) -> bool:
     rewards = fields.get("rewards")
     reward: Any = fields.get("reward", fields.get("score", sum(rewards) if _are_rewards(rewards) else 1))
     if not _are_rewards([reward]) or not (reward <= 0 or reward == 1):
-        raise ValueError(f'a "reward" or "score" of {str(reward)[:40]} may or may not be a win. Add "success"')
+        raise ValueError(f'a "reward" or "score" of {repr(reward)[:40]} may or may not be a win. Add "success"')
     return reward == 1
 
 

@@ -45,7 +45,7 @@ class Trainer:
     def state_shapes(self, shapes: Variables) -> TrainState:
         """What `step` would give, from the shapes of a role's variables."""
         weights = {role: of_role(role, shapes) for role in self.objective.roles}
-        state = jax.eval_shape(lambda *own: self._begun(self._copied(*own, {})), *self._filled(weights, {}))
+        state = jax.eval_shape(lambda *own: self._begun(self._copied(*own)), *self._filled(weights, {}), {})
         return sharding.abstract(state, self.mesh)
 
     def _begun(self, state: TrainState) -> TrainState:

@@ -48,6 +48,20 @@ def test_every_conversation_is_kept_and_its_outcome_is_that_of_its_last_call(tmp
     assert {turn[3] for it in logs_of(tmp_path, [{"messages": messages}]).played.values() for turn in it.turns} == {ON}
 
 
+def test_what_real_agents_get_wrong_is_learnt_as_it_was(tmp_path):
+    messages = [*chat(("look", 1, {"found": []}), ("look", 2, None), ("pay", 3, "Error: bad JSON."))]
+    messages[-2]["tool_calls"][0]["function"]["arguments"] = '{"to": '
+    messages += {"role": "assistant", "content": "Thought: Try.\nAction: wait"}, {"role": "user", "content": "Well?"}
+    (played,) = logs_of(tmp_path, [{"messages": [*messages, calling(("a", {}), ("b", {}))]}]).played.values()
+    assert [turn[1:3] for turn in played.turns] == [
+        ('look({"to": 1})', '{"found": []}'),
+        ('look({"to": 2})', ""),
+        ('pay({"to": )', "Error: bad JSON."),
+        ("wait", "Well?"),
+        ("b()", None),
+    ]
+
+
 def test_a_tasks_conversations_are_held_out_together_unless_the_file_has_its_own_splits(tmp_path):
     records = [{"messages": chat(("look", 1, "A.")), "task_id": index % 10} for index in range(30)]
     logs = logs_of(tmp_path, records)
