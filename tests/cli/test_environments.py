@@ -77,7 +77,7 @@ def test_the_round_trip_fails_if_the_import_is_broken(name, broken, fault, tmp_p
 
 @pytest.mark.slow
 @pytest.mark.parametrize("config", BENCHMARKS)
-def test_a_benchmark_is_one_config_away_and_trains_on_its_own_exported_demonstrations(config, tmp_path):
+def test_a_benchmark_is_one_config_away_and_trains_on_its_own_exported_demonstrations(config, tmp_path, request):
     try:
         settings = configuration.load(["smoke", config], [])[0].env
         env = envs.make(settings.name, **settings.options)
@@ -85,8 +85,11 @@ def test_a_benchmark_is_one_config_away_and_trains_on_its_own_exported_demonstra
         env.close()
     except UserError as missing:
         pytest.skip(str(missing))
-    shown, *option = exported_and_imported(tmp_path, "--config", config) if env.has_expert else [None]
-    store = completes_a_round(tmp_path / "run", "--config", config, *option)
+    chosen = ["--config", config]
+    if "LocalModel" in repr(settings.options):  # tests/sampling/test_local.py has the real one.
+        chosen.append(f"--set=small/LocalModel.name = '{request.getfixturevalue('small_model')}'")
+    shown, *option = exported_and_imported(tmp_path, *chosen) if env.has_expert else [None]
+    store = completes_a_round(tmp_path / "run", *chosen, *option)
     if shown:
         assert_read_back(store, shown)
     played = list(store.episodes("test_round_1"))
