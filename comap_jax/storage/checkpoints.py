@@ -2,7 +2,6 @@
 
 import functools
 import glob
-import json
 import os
 import pathlib
 import re
@@ -12,7 +11,6 @@ import weakref
 from collections.abc import Mapping
 from typing import Any
 
-import google_crc32c
 import jax
 import orbax.checkpoint as ocp
 from etils import epath
@@ -20,12 +18,12 @@ from etils import epath
 from comap_jax import migrations
 from comap_jax.distributed import sharding
 from comap_jax.errors import UserError
-from comap_jax.files import locate, write_atomically
+from comap_jax.files import locate
 from comap_jax.models.qwen3 import Variables
 from comap_jax.models.roles import ROLES, Weights, of_role
+from comap_jax.storage.checksums import damaged, seal
 from comap_jax.training.step import TrainState
 
-_CHECKSUMS = "checksums.json"
 _DOOMED = ".removing"
 _WITHIN = r"step_(\d+)_update_(\d+)"
 
@@ -92,7 +90,7 @@ class Checkpoints:
             (checkpointer, saved, superseded), self._saving = self._saving, None
             checkpointer.close()
             if jax.process_index() == 0:
-                _seal(saved)
+                seal(saved)
             for name in superseded:
                 self.remove(name)
 
@@ -107,7 +105,7 @@ class Checkpoints:
     def set_aside_if_damaged(self, name: str) -> str:
         """Renames a checkpoint that fails its checksums, and says so."""
         path = self.folder / name
-        if not (file := _damaged(path)):
+        if not (file := damaged(path)):
             return ""
         aside = self.folder / f"damaged-{path.name}"
         aside.rmtree(missing_ok=True)
@@ -128,7 +126,7 @@ class Checkpoints:
         return TrainState(weights, *(items.get(key, {}) for key in ("teachers", "optimizer", "behaviour")))
 
     def _restore(self, name: str, shapes: dict[str, Any], mesh: jax.sharding.Mesh) -> dict[str, Any]:
-        if name not in self._sound and (file := _damaged(self.folder / name)):
+        if name not in self._sound and (file := damaged(self.folder / name)):
             raise UserError(f"{self.folder / name / file} is damaged. Restore it from a copy, or use another round.")
         self._sound.add(name)
         targets = sharding.abstract(shapes, mesh)
@@ -148,31 +146,3 @@ class Checkpoints:
         names = [path.name for path in self.folder.iterdir()] if self.folder.exists() else []
         matches = ((name, re.fullmatch(pattern, migrations.checkpoint_name(name))) for name in names)
         return [(name, match) for name, match in matches if match and self.has(name)]
-
-
-def _seal(folder: epath.Path) -> None:
-    """Records the checksums of a local folder's files. A bucket checks its own."""
-    if "://" not in str(folder):
-        files = sorted(path for path in pathlib.Path(folder).rglob("*") if path.is_file())
-        write_atomically(folder / _CHECKSUMS, json.dumps({str(it.relative_to(folder)): _checksum(it) for it in files}))
-
-
-def _damaged(folder: epath.Path) -> str:
-    """The first file that is not as it was sealed, if there is one. A folder that was never sealed passes."""
-    if "://" in str(folder) or not (folder / _CHECKSUMS).exists():
-        return ""
-    try:
-        sealed = json.loads((folder / _CHECKSUMS).read_bytes())
-    except ValueError:
-        return _CHECKSUMS
-    return next((name for name, value in sealed.items() if _checksum(pathlib.Path(folder, name)) != value), "")
-
-
-def _checksum(path: pathlib.Path) -> int | None:
-    if not path.is_file():
-        return None
-    value = 0
-    with path.open("rb") as file:
-        while block := file.read(1 << 24):
-            value = google_crc32c.extend(value, block)
-    return value

@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any, NamedTuple
 
 from comap_jax.envs.shared.calls import Call
-from comap_jax.envs.tau2.domain import World, as_official, fork
+from comap_jax.envs.tau2.worlds import World, as_official, fork
 
 #: The official names of the two sides.
 AGENT, USER = "assistant", "user"

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from comap_jax.envs.shared.calls import SYNTAX, Call, CallLanguage, describe
-from comap_jax.envs.tau2.domain import World
+from comap_jax.envs.tau2.worlds import World
 
 SAY, DONE = "say", "done"
 MALFORMED = f'Error: write one call, as {SYNTAX}. To speak, write {SAY}({{"text": "..."}}).'

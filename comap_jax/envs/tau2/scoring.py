@@ -7,7 +7,8 @@ from typing import Any
 
 from comap_jax.envs.shared.chat import Chat, ask
 from comap_jax.envs.tau2.conversation import AGENT, Called, Conversation, Said
-from comap_jax.envs.tau2.domain import Domain, World, as_official
+from comap_jax.envs.tau2.domain import Domain
+from comap_jax.envs.tau2.worlds import World, as_official
 
 _JUDGING = "Read a customer service conversation and a claim about it. Answer Yes if the claim holds, or else No."
 

@@ -78,9 +78,9 @@ class WebShop(Immutable[_Moment]):
 
     @functools.cached_property
     def catalogue(self) -> "Catalogue":
-        from comap_jax.envs.webshop import catalogue
+        from comap_jax.envs.webshop import cache, catalogue
 
-        return catalogue.shared(catalogue.prepared(self._data, self._edition, self._cache))
+        return catalogue.shared(cache.prepared(self._data, self._edition, self._cache))
 
     def tasks(self, split: str) -> Sequence[str]:
         checks.among("This webshop", "split", split, self._edition.splits)

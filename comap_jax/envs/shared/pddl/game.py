@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 from comap_jax.envs.protocol import NOTHING_HAPPENS, Observation
 from comap_jax.envs.shared.pddl.domain import Action, read_domain
 from comap_jax.envs.shared.pddl.formulas import GameError
-from comap_jax.envs.shared.pddl.grammar import Scene, Wording, Writer, compile_text, naming_positions, read_grammar
+from comap_jax.envs.shared.pddl.grammar import Wording, read_grammar
+from comap_jax.envs.shared.pddl.narration import Scene, Writer, compile_text, naming_positions
 from comap_jax.envs.shared.pddl.problem import read_problem
 from comap_jax.envs.shared.pddl.relations import Row, World, key_at
 from comap_jax.errors import UserError
