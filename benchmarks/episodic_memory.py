@@ -41,7 +41,7 @@ def main(split: str = "valid_unseen", count: str = "24") -> None:
     runtime.start()
     with RolloutContext(experiment) as context:
         tokenizer, language = check_model(experiment.model), context.env.language
-        prompts = Prompts(experiment.prompting, tokenizer, language.instructions)
+        prompts = Prompts(experiment.prompting, tokenizer, language)
         demonstrate, empty = Demonstrations(context).job(prompts), context.actor(prompts)
         past, tested = (
             context.scheduler().run([functools.partial(demonstrate, task=task, seed=task, group=0) for task in tasks])

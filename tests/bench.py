@@ -13,6 +13,7 @@ from comap_jax.agents.policy import Decoding
 from comap_jax.data.packing import Packing, pack
 from comap_jax.data.prompts import Prompting, Prompts
 from comap_jax.envs.pool import Pool
+from comap_jax.envs.protocol import told
 from comap_jax.models.config import Architecture
 from comap_jax.models.qwen3 import Qwen3, initial_variables
 from comap_jax.models.roles import ROLES
@@ -85,7 +86,7 @@ class Bench:
         self.demonstrations = [moves.demonstrate(self.env, task, 8, 0.2, task) for task in self.tasks]
         texts = [text for d in self.demonstrations for turn in d.turns for text in (d.opening, *turn[1:3])]
         self.tokenizer = train_tokenizer([*texts, *PROMPTING.phrases("").values()])
-        self.prompts = Prompts(PROMPTING, self.tokenizer, "")
+        self.prompts = Prompts(PROMPTING, self.tokenizer, told(""))
         shape = Architecture(2, 32, 64, 4, 2, 8, vocabulary=512, rope_theta=1e4)
         self.model = Qwen3(shape, token_count=self.tokenizer.size)
         initial = jax.jit(functools.partial(initial_variables, self.model))(jax.random.key(0))

@@ -7,6 +7,7 @@ from comap_jax.agents.policy import Decoding
 from comap_jax.agents.react import React
 from comap_jax.data.prompts import Prompting, Prompts
 from comap_jax.envs.pool import Pool
+from comap_jax.envs.protocol import told
 from comap_jax.models.roles import POLICY, TEACHER, WORLD_MODEL
 from comap_jax.rollout.episodes import Actor
 from comap_jax.rollout.scheduler import Scheduler
@@ -66,7 +67,7 @@ class Stage:
     def __init__(self, bench, policy=None, world=truthful, prompting=PROMPTING, **terms):
         self.policy, self.world = (Script(bench.tokenizer, answer) for answer in (policy, world))
         self.teacher = Script(bench.tokenizer, None)
-        prompts = Prompts(prompting, bench.tokenizer, "")
+        prompts = Prompts(prompting, bench.tokenizer, told(""))
         actor = Actor(None, prompts, bench.env.language, Decoding(), max_steps=1, predict_actions=False)
         self.actor = dataclasses.replace(actor, **terms)
 

@@ -23,6 +23,7 @@ from comap_jax.data.packing import Packing, pack
 from comap_jax.data.prompts import Prompts
 from comap_jax.data.rows import Example
 from comap_jax.distributed import sharding
+from comap_jax.envs.protocol import told
 from comap_jax.evaluation.collected import sampling_speed
 from comap_jax.experiment.sections import Env
 from comap_jax.experiment.settings import Experiment
@@ -77,7 +78,7 @@ def _set_up(size: Size) -> tuple[Experiment, Prompts, _Random]:
     )
     tokenizer = ours.numbered_words(shape.vocabulary)
     backbone = _Random(experiment.model, tokenizer, experiment.mesh.build(), shape)
-    return experiment, Prompts(experiment.prompting, tokenizer, ""), backbone
+    return experiment, Prompts(experiment.prompting, tokenizer, told("")), backbone
 
 
 @dataclasses.dataclass(frozen=True)

@@ -21,6 +21,7 @@ from comap_jax.data.episode import Episode, Step, Text
 from comap_jax.data.packing import Packing, pack
 from comap_jax.data.prompts import Prompting, Prompts
 from comap_jax.data.rows import Batch
+from comap_jax.envs.protocol import told
 from comap_jax.experiment.sections import Env, Evaluation
 from comap_jax.experiment.settings import Experiment
 from comap_jax.models import flops
@@ -107,7 +108,7 @@ def measure(
     env = Env(max_steps=workload.decisions, **of_env)
     experiment, watch = experiment_of(workload, foresight, slots or workload.episodes, env), Stopwatch()
     tokenizer, mesh = numbered_words(49152 if experiment.model.pretrained else 512), experiment.mesh.build()
-    prompts, backbone = Prompts(experiment.prompting, tokenizer, ""), Backbone(experiment.model, tokenizer, mesh)
+    prompts, backbone = Prompts(experiment.prompting, tokenizer, told("")), Backbone(experiment.model, tokenizer, mesh)
     weights = backbone.initial_weights(0)
 
     stops, tokenizer.stops = tokenizer.stops, frozenset()  # Every length is forced.

@@ -119,10 +119,8 @@ class Conversations(Loaded):
 
     def _copied(self, game: Game) -> Game:
         """Several clients may go on from one game."""
-        other, shared = (
-            copy.copy(game),
-            (game.transcript.history.prompts, game.transcript.language, self._actor.language),
-        )
+        other, own = copy.copy(game), game.transcript
+        shared = own.history.prompts, own.language, self._actor.language
         other.transcript = game.transcript.fork()
         other.transcript.scratch = copy.deepcopy(game.transcript.scratch, {id(it): it for it in shared})
         return other

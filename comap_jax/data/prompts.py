@@ -112,19 +112,12 @@ def _paired(turns: Iterable[Any], said: Iterable[Tokens]) -> Iterator[tuple[Any,
 class Prompts:
     """`Prompting`, tokenised for one model and one environment."""
 
-    def __init__(self, prompting: Prompting, tokenizer: Tokenizer, language: Language | str) -> None:
-        """A string stands for a language with those instructions."""
+    def __init__(self, prompting: Prompting, tokenizer: Tokenizer, language: Language) -> None:
         self.settings, self.tokenizer, self.template = prompting, tokenizer, tokenizer.template
-        instructions, tools, self.move = (
-            (language, None, "")
-            if isinstance(language, str)
-            else (language.instructions, language.tools, language.move)
-        )
-        self.calls = None if tools is None else ToolFormat(tokenizer, tools, prompting.listed_actions)
-        phrases = prompting.phrases(instructions)
-        phrases["policy_system"] = (
-            self.calls.system(phrases["policy_system"]) if self.calls else phrases["policy_system"]
-        )
+        self.move, phrases, self.calls = language.move, prompting.phrases(language.instructions), None
+        if language.tools is not None:
+            self.calls = ToolFormat(tokenizer, language.tools, prompting.listed_actions)
+            phrases["policy_system"] = self.calls.system(phrases["policy_system"])
         self.phrase = phrase = {name: tokenizer.encode(text) for name, text in phrases.items()}
         template = self.template
         with_system = template.before_system + phrase["policy_system"] + template.before_first_user

@@ -14,7 +14,7 @@ from comap_jax.envs.protocol import Environment, Observation
 from comap_jax.envs.shared import checks, needs
 from comap_jax.envs.shared.calls import calls_in, joined
 from comap_jax.envs.shared.messages import Asked, completion
-from comap_jax.envs.shared.tools import ToolLanguage, every_call, fault_of, tool
+from comap_jax.envs.shared.tools import ToolLanguage, tool
 from comap_jax.errors import UserError
 
 #: What a request may hold while training. The run decides how replies are sampled, and how long they may be.
@@ -46,8 +46,8 @@ class _OfTasks(Environment):
 
 class FunctionGame(_OfTasks):
     """A task is a dict with a "prompt". An episode's copy of it is its `state`, which a tool may take as an argument
-    of that name. `reward(state)` is None while the episode goes on. A reply that calls no tool ends it, as the state's
-    "answer"."""
+    of that name. `reward(state)` is None while the episode goes on. Unless a call is "required", a reply with none
+    ends it, as the state's "answer"."""
 
     def __init__(
         self,
@@ -56,29 +56,28 @@ class FunctionGame(_OfTasks):
         tasks: Mapping[str, Sequence[Mapping[str, Any]]],
         instructions: str = "Use the tools to do what the user asks.",
         step_limit: int = 16,
+        tool_choice: str = "auto",
     ) -> None:
         super().__init__(tasks, step_limit)
+        checks.among("FunctionGame", "tool_choice", tool_choice, ("auto", "required"))
         if not all(isinstance(it, Mapping) and "prompt" in it for own in tasks.values() for it in own):
             raise UserError('Each task of a FunctionGame must be a dict with a "prompt".')
         self._functions, self._reward = {it.__name__: (it, _arguments(it)) for it in tools}, reward
         schemas = [tool(name, inspect.getdoc(it) or "", _schema(own)) for name, (it, own) in self._functions.items()]
-        self.language, self._schemas, self._state = ToolLanguage(instructions, schemas), schemas, dict[str, Any]()
+        self.language, self._state = ToolLanguage(instructions, schemas), dict[str, Any]()
+        self._asked = Asked(instructions, [], schemas, schemas, must_call=tool_choice == "required")
 
     def reset(self, task: str) -> Observation:
         self._state = dict(self._task(task))
-        return Observation(self._state["prompt"], every_call(self._schemas))
+        return Observation(self._state["prompt"], self._asked.listed)
 
     def step(self, action: str) -> Observation:
-        if not (calls := calls_in(action)):
+        if not ((calls := calls_in(action)) or self._asked.must_call):
             self._state["answer"] = action
             return self._ended("", self._reward(self._state) or 0.0)
-        text = (
-            f"Error: {fault}."
-            if (fault := fault_of(calls, self._schemas))
-            else joined([self._run(*it) for it in calls])
-        )
+        text = f"Error: {fault}." if (fault := self._asked.fault(action)) else joined([self._run(*it) for it in calls])
         reward = self._reward(self._state)
-        return Observation(text, every_call(self._schemas)) if reward is None else self._ended(text, reward)
+        return Observation(text, self._asked.listed) if reward is None else self._ended(text, reward)
 
     def _run(self, name: str, given: dict[str, Any]) -> str:
         function, arguments = self._functions[name]

@@ -123,6 +123,12 @@ class Language:
         return type(self).solved is not Language.solved
 
 
+def told(instructions: str) -> Language:
+    """The plain language, with these instructions."""
+    (language := Language()).instructions = instructions
+    return language
+
+
 class TypeFirstLanguage(Language):
     """For a game whose task ids begin with their type, as in `boil/0`."""
 

@@ -8,6 +8,7 @@ from comap_jax.data.episode import Episode, Step, Text
 from comap_jax.data.packing import pack
 from comap_jax.data.prompts import Prompts
 from comap_jax.data.rows import Batch
+from comap_jax.envs.protocol import told
 from comap_jax.experiment.settings import Experiment
 from comap_jax.models.vocabulary import train_tokenizer
 from comap_jax.objectives import advantages
@@ -35,7 +36,7 @@ def stand_in_prompts(experiment: Experiment, workload: Workload) -> Prompts:
     """The experiment's prompts, at a token for each word, and with instructions as long as an opening."""
     tokenizer = train_tokenizer([*experiment.prompting.phrases("").values(), "system\nuser\nassistant\n think"])
     tokenizer.wrapped.chat_template = _CHAT_TEMPLATE
-    return Prompts(experiment.prompting, type(tokenizer)(tokenizer.wrapped), " think" * workload.opening)
+    return Prompts(experiment.prompting, type(tokenizer)(tokenizer.wrapped), told(" think" * workload.opening))
 
 
 def _episode(prompts: Prompts, workload: Workload, rng: random.Random) -> Episode:

@@ -14,6 +14,7 @@ from comap_jax.agents.react import React
 from comap_jax.data.prompts import Prompting, Prompts
 from comap_jax.envs.endings import Ending
 from comap_jax.envs.pool import Pool
+from comap_jax.envs.protocol import told
 from comap_jax.evaluation.collected import collection_metrics
 from comap_jax.models.vocabulary import train_tokenizer
 from comap_jax.objectives.advantages import Advantages
@@ -27,7 +28,7 @@ from tests.wires import CUTS, Wires
 
 TASK = "blue green"
 TOKENIZER = train_tokenizer(CUTS)
-PROMPTS = Prompts(made(Prompting, policy_system="", world_system="", ask_ending="?"), TOKENIZER, "")
+PROMPTS = Prompts(made(Prompting, policy_system="", world_system="", ask_ending="?"), TOKENIZER, told(""))
 ACTOR = Actor(React(), PROMPTS, envs.Language(), Decoding(), 5, predict_actions=False, predicts_endings=True)
 
 

@@ -7,6 +7,7 @@ import pytest
 from comap_jax import envs
 from comap_jax.data.episode import Step
 from comap_jax.data.prompts import Prompting, Prompts, flatten
+from comap_jax.envs.protocol import told
 from comap_jax.grids import split_grid
 from comap_jax.models.vocabulary import train_tokenizer
 from comap_jax.rollout.transcript import Transcript
@@ -60,7 +61,7 @@ def test_the_default_language_knows_which_row_is_which_and_ignores_a_refusal():
 
 
 def test_the_models_read_the_task_and_the_latest_grid():
-    prompts = Prompts(Prompting(policy_system="", grids=True), train_tokenizer(["go"]), "")
+    prompts = Prompts(Prompting(policy_system="", grids=True), train_tokenizer(["go"]), told(""))
     transcript = Transcript(prompts, envs.Language(), "", "Reach G.\n@..\n...\n..G")
 
     def read_after(reply):

@@ -14,6 +14,7 @@ from comap_jax.agents.thoughts import ChainOfThought
 from comap_jax.data.actions import split_reply
 from comap_jax.data.episode import Step
 from comap_jax.data.prompts import Prompting, Prompts, command, flatten
+from comap_jax.envs.protocol import told
 from comap_jax.errors import UserError
 from comap_jax.models.tokenizer import Tokenizer
 from comap_jax.objectives import advantages
@@ -55,7 +56,7 @@ def test_with_thinking_off_prompts_are_the_published_templates(name, qwen3):
 
 @pytest.mark.parametrize("name", ["qwen3", "qwen3_thinking_2507"])
 def test_a_thought_and_its_action_have_the_ids_of_the_published_template(name, qwen3):
-    prompts = Prompts(SETTINGS, tokenizer := qwen3(name), "")
+    prompts = Prompts(SETTINGS, tokenizer := qwen3(name), told(""))
     history, render = played(prompts), tokenizer.wrapped.apply_chat_template
     prompt, ids = history.thinking(prompts.action("go to desk 1"), THOUGHT)
     assert list(flatten(prompt)) == render(chat(), add_generation_prompt=True)["input_ids"]
@@ -73,16 +74,16 @@ def test_a_thought_and_its_action_have_the_ids_of_the_published_template(name, q
 
 def test_a_template_that_always_thinks_is_given_an_empty_thought_and_none_is_read_as_an_action(qwen3):
     tokenizer = qwen3("qwen3_thinking_2507")
-    prompts = Prompts(Prompting(policy_system="Play."), tokenizer, "")
+    prompts = Prompts(Prompting(policy_system="Play."), tokenizer, told(""))
     whole = tokenizer.wrapped.apply_chat_template(chat({"role": "assistant", "content": "look"}), tokenize=False)
     assert tokenizer.decode(flatten(played(prompts).drafting())) + "look<|im_end|>\n" == whole
-    history = played(thinks := Prompts(SETTINGS, tokenizer, ""))
+    history = played(thinks := Prompts(SETTINGS, tokenizer, told("")))
     assert command(history, thinks.drafted(thinks.action("go to desk 1").ids, ())).text == ""
 
 
 def test_thinking_is_refused_where_it_cannot_work(qwen3):
     with pytest.raises(UserError, match="has no thinking mode"):
-        Prompts(SETTINGS, qwen3("qwen3_instruct_2507"), "")
+        Prompts(SETTINGS, qwen3("qwen3_instruct_2507"), told(""))
     with pytest.raises(UserError, match="drops earlier think blocks"):
         dataclasses.replace(SETTINGS, keep_thoughts=True)
     with pytest.raises(UserError, match="Give thoughts a budget"):
@@ -91,7 +92,7 @@ def test_thinking_is_refused_where_it_cannot_work(qwen3):
 
 @pytest.mark.parametrize("name", ["qwen3", "qwen3_thinking_2507"])
 def test_a_demonstrated_thought_is_cut_to_its_budget_and_closed(name, qwen3):
-    prompts = Prompts(SETTINGS, qwen3(name), "")
+    prompts = Prompts(SETTINGS, qwen3(name), told(""))
     _, ids = played(prompts).thinking(prompts.action("look"), THOUGHT * 9)
     thought, action, _ = split_reply(prompts.drafted(ids, ()).text)
     assert action == "look" and len(thought) > 20 and (THOUGHT * 2).startswith(thought)
@@ -120,7 +121,7 @@ def test_only_the_policy_may_read_earlier_thoughts(bench, keep):
     ],
 )
 def test_the_policy_gradient_scores_what_was_sampled_as_it_was_sampled(bench, agent, changes):
-    prompts = Prompts(dataclasses.replace(PROMPTING, **changes), bench.tokenizer, "")
+    prompts = Prompts(dataclasses.replace(PROMPTING, **changes), bench.tokenizer, told(""))
     (episode,) = bench.play(bench.tasks[:1], agent=agent, prompts=prompts, predict_actions=False)
     made = advantages.decisions(episode, [1.0] * 3, prompts, advantages.Advantages(), random.Random(0))
     examples = [example for decision in made for example in PolicyGradient().examples(decision)]
@@ -141,7 +142,7 @@ def test_the_experts_thought_is_imitated_only_if_there_is_a_budget_for_it(bench)
     shown = moves.demonstrate(household(), scripted.TASK, 16, 0.0, "", thinks=True)
 
     def taught(budget):
-        prompts = Prompts(dataclasses.replace(scripted.PROMPTING, thought_tokens=budget), bench.tokenizer, "")
+        prompts = Prompts(dataclasses.replace(scripted.PROMPTING, thought_tokens=budget), bench.tokenizer, told(""))
         decisions = (Decision(*pair) for pair in prompts.replay(transcribe(shown, prompts, bench.env.language)))
         return [prompts.sampled(it.tokens, ()).text for one in decisions for it in ExpertAction().examples(one)]
 
@@ -154,7 +155,7 @@ def test_the_experts_thought_is_imitated_only_if_there_is_a_budget_for_it(bench)
 
 
 def test_a_better_action_is_learnt_after_the_drafts_own_thought(bench):
-    prompts = Prompts(dataclasses.replace(scripted.PROMPTING, thought_tokens=64), bench.tokenizer, "")
+    prompts = Prompts(dataclasses.replace(scripted.PROMPTING, thought_tokens=64), bench.tokenizer, told(""))
     draft, history = prompts.action("Thought: Hm.\nAction: go sink"), played(prompts, turns=[])
     step = Step(command(history, draft), draft, target=prompts.action("go pantry"))
     (better,), (own,) = (term.examples(Decision(history, step, won=True)) for term in (RefinedDraft(), OwnAction()))

@@ -11,6 +11,7 @@ from comap_jax.data.episode import Text
 from comap_jax.data.prompts import Prompts, command
 from comap_jax.envs.endings import Ending
 from comap_jax.envs.mix.language import MixedLanguage
+from comap_jax.envs.protocol import told
 from comap_jax.errors import UserError
 from comap_jax.experiment import configuration
 from comap_jax.rollout.tasks import draw_tasks
@@ -134,7 +135,7 @@ def test_a_policy_is_held_only_to_the_lists_of_parts_that_list_every_action(benc
     partial = envs.Language()
     partial.lists_every_action = False
     language = MixedLanguage({"whole": envs.Language(), "partial": partial})
-    prompts = Prompts(dataclasses.replace(bench.prompts.settings, listed_actions=True), bench.tokenizer, "")
+    prompts = Prompts(dataclasses.replace(bench.prompts.settings, listed_actions=True), bench.tokenizer, told(""))
     for label, listed in (("whole", ("> Action: go",)), ("partial", ())):
         (transcript := Transcript(prompts, language, "", f"Game: {label}\nHi")).offer(["> Action: go"])
         assert transcript.history.listed == listed

@@ -7,7 +7,8 @@ from typing import Literal
 import pytest
 
 from comap_jax import envs
-from comap_jax.envs.shared.tools import ToolLanguage, every_call, tool
+from comap_jax.envs.shared.calls import Call
+from comap_jax.envs.shared.tools import ToolLanguage, every_call, fault_of, tool
 from comap_jax.errors import UserError
 from examples import own_agent
 
@@ -43,6 +44,20 @@ def test_typed_functions_and_a_reward_are_a_game():
     assert game.step("No.") == envs.Observation("", done=True) and "refunded" not in TASKS["train"][0]
     with pytest.raises(UserError, match="argument order of the tool <lambda> a type"):
         envs.FunctionGame([lambda order: order], reward, TASKS)
+
+
+def test_a_policy_is_held_to_the_calls_only_if_it_may_not_answer_in_words():
+    def wait() -> str:
+        return "Later."
+
+    free, held = (envs.FunctionGame([wait], reward, TASKS, tool_choice=it) for it in ("auto", "required"))
+    assert (free.reset("train/0").admissible, held.reset("train/0").admissible) == ((), ("wait()",))
+    assert free.step("No.").done and held.language.refuses(held.step("No.").text)
+
+
+def test_a_schemas_reference_to_elsewhere_is_not_followed(tmp_path):
+    (elsewhere := tmp_path / "any.json").write_text("{}")
+    assert "does not hold" in fault_of([Call("go", {})], [tool("go", "", {"$ref": elsewhere.as_uri()})])
 
 
 def test_calls_are_listed_only_if_every_argument_has_few_values():

@@ -9,6 +9,7 @@ from tokenizers import normalizers, pre_tokenizers
 
 from comap_jax.data.episode import Step
 from comap_jax.data.prompts import History, Prompting, Prompts, flatten
+from comap_jax.envs.protocol import told
 from comap_jax.errors import UserError
 from comap_jax.models.tokenizer import Tokenizer
 
@@ -43,7 +44,7 @@ def trained(kind, template):
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_prompt_has_the_ids_of_the_whole_chat(kind, template):
     wrapped, rng = trained(kind, TEMPLATES[template]), random.Random(0)
-    prompts = Prompts(Prompting(policy_system="Play"), tokenizer := Tokenizer(wrapped), "")
+    prompts = Prompts(Prompting(policy_system="Play"), tokenizer := Tokenizer(wrapped), told(""))
     for turns in range(6):
         said = [" ".join(rng.choices(WORDS, k=rng.randint(1, 4))) for _ in range(2 * turns + 1)]
         history = History.of(prompts, prompts.opening(said[0]))

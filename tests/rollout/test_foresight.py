@@ -15,6 +15,7 @@ from comap_jax.agents.policy import Decoding
 from comap_jax.agents.react import React
 from comap_jax.data.packing import Packing, pack
 from comap_jax.data.prompts import Prompts, flatten
+from comap_jax.envs.protocol import told
 from comap_jax.errors import UserError
 from comap_jax.objectives.objective import Objective
 from comap_jax.objectives.policy import FAVOURED, PolicyGradient
@@ -68,7 +69,7 @@ class Hidden(envs.Environment):
 
 @pytest.fixture(scope="module")
 def prompts(bench):
-    return Prompts(dataclasses.replace(PROMPTING, draft_tokens=12, listed_actions=True), bench.tokenizer, "")
+    return Prompts(dataclasses.replace(PROMPTING, draft_tokens=12, listed_actions=True), bench.tokenizer, told(""))
 
 
 def played(bench, prompts, game, tasks, temperature=1.0, **changes):
@@ -125,7 +126,7 @@ def test_the_trainer_scores_the_distribution_that_was_sampled(bench, prompts, se
 
 
 def test_a_listed_action_that_would_be_cut_is_refused(bench):
-    short = Prompts(dataclasses.replace(PROMPTING, listed_actions=True), bench.tokenizer, "")
+    short = Prompts(dataclasses.replace(PROMPTING, listed_actions=True), bench.tokenizer, told(""))
     with pytest.raises(UserError, match=r"lists the action.*Prompting\.draft_tokens"):
         short.listed("go" + " north" * 16)
 

@@ -36,6 +36,7 @@ def every_call(tools: Tools) -> tuple[str, ...]:
     for function in (it["function"] for it in tools):
         schema, choices = function.get("parameters") or {}, []
         for name, own in schema.get("properties", {}).items():
+            own = own if isinstance(own, Mapping) else {}
             values = (
                 [own["const"]] if "const" in own else own.get("enum", [True, False] * (own.get("type") == "boolean"))
             )
@@ -51,7 +52,7 @@ def every_call(tools: Tools) -> tuple[str, ...]:
 def fault_of(calls: Sequence[Call], tools: Tools) -> str:
     """Why they cannot all be made, if they cannot."""
     import jsonschema
-    import referencing
+    import referencing.exceptions
 
     schemas = {it["function"]["name"]: it["function"].get("parameters") or {} for it in tools}
     for name, arguments in calls:
@@ -59,8 +60,11 @@ def fault_of(calls: Sequence[Call], tools: Tools) -> str:
             return f"there is no tool {name} now. The tools are {', '.join(schemas) or 'none'}"
         # With a registry of its own, a reference in a schema is never fetched.
         validator = jsonschema.Draft202012Validator(schemas[name], registry=referencing.Registry())
-        if error := jsonschema.exceptions.best_match(validator.iter_errors(arguments)):
-            return f"in the call to {name}, {error.message}"
+        try:
+            if error := jsonschema.exceptions.best_match(validator.iter_errors(arguments)):
+                return f"in the call to {name}, {error.message}"
+        except referencing.exceptions.Unresolvable as absent:
+            return f"the schema of {name} refers to {absent.ref}, which it does not hold"
     return ""
 
 
