@@ -13,6 +13,7 @@ import json
 import pathlib
 import random
 import statistics
+import tempfile
 import threading
 import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
@@ -23,10 +24,15 @@ import openai
 from benchmarks import serving
 from benchmarks.machine import keep
 from comap_jax import envs
+from comap_jax.api import trained
 from comap_jax.api.guard import Json, guarded
+from comap_jax.api.inference import Loaded
+from comap_jax.api.runs import summary
 from comap_jax.envs.helpdesk import words
 from comap_jax.envs.shared.calls import Call
 from comap_jax.envs.shared.messages import Asked, completion
+from comap_jax.evaluation.logged import LoggedScores
+from comap_jax.rollout.logs import Logs
 
 #: The share of its irreversible choices that the agent gets wrong.
 SLIPS = 0.25
@@ -92,11 +98,10 @@ async def play(ask: Ask, task: str) -> Json:
     return log | {"reward": seen.reward}
 
 
-def write_logs(file: pathlib.Path, count: int) -> None:
+def write_logs(file: pathlib.Path, tasks: Sequence[str]) -> None:
     async def ask(request: Json) -> Json:
         return fallible(request)
 
-    tasks = [f"train/{it}" for it in range(count)] + [f"valid/{it}" for it in range(min(count // 5, 200))]
     logs = (asyncio.run(play(ask, task)) for task in tasks)
     kept = ("task_id", "split", "messages", "reward")
     file.write_text("".join(json.dumps({key: log[key] for key in kept}) + "\n" for log in logs))
@@ -125,6 +130,18 @@ async def _figures(ask: Ask, count: int) -> Json:
     }
 
 
+def _on_test_tickets(run: str, count: int) -> Json:
+    """The run's own scores, but on logs of tickets that no setting was chosen on."""
+    model = trained.load(run)
+    known, loaded = Logs(model.experiment.env.options["logs_file"]), Loaded(model, slots=32)
+    with tempfile.TemporaryDirectory() as folder:
+        write_logs(file := pathlib.Path(folder, "test.jsonl"), [f"test/{it}" for it in range(count)])
+        tested = list(Logs(str(file)).played.values())
+    scorer = LoggedScores([known.played[task] for task in known.tasks("train")], known.language)
+    jobs = [functools.partial(scorer.predict, actor=loaded._actor, shown=it) for it in tested]
+    return scorer.of(tested, loaded._scheduler.run(jobs))
+
+
 async def measure(run: str, count: int) -> Json:
     with upstream() as url, serving.served(run, "--upstream", url) as guard:
         result = {name: await _figures(client(at), count) for name, at in (("alone", url), ("guarded", guard))}
@@ -148,8 +165,15 @@ def main() -> None:
     parser.add_argument("--json", action="store_true", help="keep the result in benchmarks/results")
     arguments = parser.parse_args()
     if arguments.write_logs:
-        return write_logs(arguments.write_logs, arguments.tasks or 1000)
-    result = asyncio.run(measure(arguments.run, arguments.tasks or 200))
+        sizes = {"train": arguments.tasks or 1000, "valid": min((arguments.tasks or 1000) // 5, 200)}
+        return write_logs(
+            arguments.write_logs, [f"{split}/{it}" for split, size in sizes.items() for it in range(size)]
+        )
+    result = asyncio.run(measure(arguments.run, count := arguments.tasks or 200))
+    result |= {
+        "logs": _on_test_tickets(arguments.run, count),
+        "held_out_logs": summary(arguments.run)[0]["world_model"],
+    }
     return keep("guard", result) if arguments.json else print(json.dumps(result, indent=1))
 
 

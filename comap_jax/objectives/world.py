@@ -9,7 +9,6 @@ from comap_jax.data.episode import ABSENT, Step, Text
 from comap_jax.data.lessons import lessons_of
 from comap_jax.data.prompts import command
 from comap_jax.data.rows import Example
-from comap_jax.envs.endings import Ending
 from comap_jax.models.roles import WORLD_MODEL
 from comap_jax.models.tokenizer import Tokens
 from comap_jax.objectives.advantages import standardise
@@ -86,18 +85,6 @@ class RewardAndEnd(OwnTerm):
                 yield Example(history.ending(drafted, step.draft_outcome), step.draft_ending.ids)
             for action, outcome, ending in _tried(step):
                 yield Example(history.ending(action, outcome), ending.ids)
-
-
-@dataclasses.dataclass(frozen=True)
-class SoundAction(OwnTerm):
-    """CE(action | history), unless it lost. A model that expects the right call soon learns to spot a wrong one."""
-
-    role = WORLD_MODEL
-    weight: ClassVar[float] = 1.0  # type: ignore[misc]
-
-    def examples(self, decision: Decision) -> Iterator[Example]:
-        if _is_learnt(step := decision.step) and not Ending.read(step.ending.text).lost:
-            yield Example(decision.history.predicting(step.action)[:-2], step.action.ids)
 
 
 @dataclasses.dataclass(frozen=True)
