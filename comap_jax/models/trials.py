@@ -57,7 +57,6 @@ def _error(results: Any, attend: Any, reference: Any, shapes: list[Any], dtype: 
 USES = {"tree_attention": tree_error, "paged_attention": paged_error}
 
 
-@functools.cache
 def chosen(wanted: str, use: str, platform: str, shape: Architecture, dtype: DTypeLike) -> str:
     """The module of `kernels` for one of the `USES`. Chips that are only planned for are taken on trust."""
     if platform == "cpu" and wanted == "auto":
@@ -67,6 +66,11 @@ def chosen(wanted: str, use: str, platform: str, shape: Architecture, dtype: DTy
     name = wanted if wanted != "auto" else "pallas" if platform == "tpu" else "cudnn"
     if name in ("blocks", "cpu") or platform == "cpu" or platform != jax.default_backend():
         return name
+    return _tried(name, use, shape, dtype)
+
+
+@functools.cache
+def _tried(name: str, use: str, shape: Architecture, dtype: DTypeLike) -> str:
     try:
         error = USES[use](getattr(kernel(name), use), shape, dtype, 2 * _PAGE)
         fault = "" if error < TOLERANCE else f"it is off by {error:.0%}"

@@ -93,7 +93,7 @@ def test_logs_become_a_world_model_that_guards_an_agent(tmp_path, monkeypatch):
         return completion("my-model", {"role": "assistant", "content": replies[min(len(request["messages"]) // 2, 2)]})
 
     with guard.upstream(in_words) as url:
-        scored = json.loads(comap(*typed("eval --workdir runs/desk", upstream=url)))
+        scored = json.loads(comap(*typed("eval --workdir runs/desk", "Prompting.refined_tokens = 24", upstream=url)))
     assert scored["episodes"] == 8 and scored["revisions"] > 0
 
 

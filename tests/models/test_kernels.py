@@ -91,8 +91,9 @@ def test_a_paged_kernel_equals_dense_attention_and_reads_no_page_beyond_its_lane
 def test_a_kernel_that_is_wrong_or_does_not_run_gives_way_to_plain_xla_with_a_line(use, monkeypatch, caplog):
     def chosen(platform):
         monkeypatch.setattr(jax, "default_backend", lambda: platform)
-        return trials.chosen.__wrapped__("auto", use, platform, preset("micro"), jnp.bfloat16)
+        return trials.chosen("auto", use, platform, preset("micro"), jnp.bfloat16)
 
+    monkeypatch.setattr(trials, "_tried", trials._tried.__wrapped__)
     assert chosen("tpu") == "pallas" and not caplog.text  # It is interpreted.
     assert chosen("gpu") == "blocks" and f"Plain XLA takes the place of cudnn's {use}" in caplog.text
     right = getattr(blocks, use)
