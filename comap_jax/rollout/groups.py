@@ -58,7 +58,9 @@ class Groups:
 
     def within(self, real_steps: float, most_each: int, groups: Iterable[Group], run: RunJobs) -> list[Episode]:
         """Groups are played in waves, each sized from what the earlier ones cost, so the budget is passed by little."""
-        episodes, played, spent, cost = list[Episode](), 0, 0, 1.5 * most_each * self.size
+        may = self.actor.supervision
+        probes = min(may.settings.probes, may.settings.candidates) if self.foresees and may and may.snapshots else 0
+        episodes, played, spent, cost = list[Episode](), 0, 0, most_each * (1.5 * self.size + probes / 2)
         while not played or real_steps - spent > cost / 2:
             count = max(1, int(0.9 * (real_steps - spent) / cost))
             episodes += (wave := self.play(itertools.islice(groups, count), run))
