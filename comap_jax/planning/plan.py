@@ -1,4 +1,7 @@
-"""Compiles an experiment's train steps and sampler for a slice, and says whether they fit."""
+"""Compiles an experiment's train steps and sampler for a slice, and says whether they fit.
+
+Without the TPU compiler, what is held is still exact, and the step's scratch and arithmetic are estimated from shapes.
+"""
 
 import dataclasses
 import math
@@ -22,30 +25,34 @@ from comap_jax.models.roles import POLICY, ROLES
 from comap_jax.models.tokenizer import Tokenizer
 from comap_jax.objectives.objective import Objective
 from comap_jax.planning import roofline, work, workload
-from comap_jax.planning.hlo import Program
-from comap_jax.planning.topologies import Topology
+from comap_jax.planning.hlo import Program, Tally
+from comap_jax.planning.topologies import Topology, load_compiler
 from comap_jax.sampling.cache import Cache
 from comap_jax.training.meter import batch_work
 from comap_jax.training.trainer import Trainer
 
 _MOST_PADDING = 0.2
+#: A step's scratch holds about this many copies of every layer's input, by `Model.rematerialise`. The first was
+#: fitted to compiled steps of Qwen3-4B and 8B, and the others count a layer's arrays.
+_INPUTS_KEPT = {"layers": 2.4, "elementwise": 14, "nothing": 30}
 #: A jitted function, and its arguments as shapes.
 Call = tuple[Any, tuple[Any, ...]]
 
 
 @dataclasses.dataclass(frozen=True)
 class Compiled:
-    """`scratch` is what a chip needs beyond the arguments. With no `program`, the compiler found no room."""
+    """`scratch` is what a chip needs beyond the arguments."""
 
     program: Program | None
     scratch: int
+    found_room: bool = True
 
 
 class Estimator:
     def __init__(self, experiment: Experiment, topology: Topology, sizes: workload.Workload) -> None:
         experiment.check_trainable()
         self.experiment, self.topology, self.sizes = experiment, topology, sizes
-        self.prompts = workload.stand_in_prompts(experiment, sizes)
+        self.compiles, self.prompts = load_compiler(), workload.stand_in_prompts(experiment, sizes)
         mesh, local = experiment.mesh.build(topology.devices()), topology.host.devices()
         self.backbone = backbone_of(experiment.model, self.prompts.tokenizer, mesh, _architecture, local)
 
@@ -62,7 +69,14 @@ class Estimator:
     def step(self, objective: Objective) -> tuple[Compiled, int, list[Batch], float]:
         """A compiled train step, the bytes of its state on a chip, batches for it, and the decisions in one."""
         (program, (state, frozen, *rest)), batches, decisions = self.step_call(objective)
-        return _compile(program.lower(state, frozen, *rest), _bytes((state, frozen))), _bytes(state), batches, decisions
+        if self.compiles:
+            compiled = _compile(program.lower(state, frozen, *rest), _bytes((state, frozen)))
+        else:
+            shape, packing = self.backbone.model.shape, self.experiment.rows
+            inputs = 2 * shape.layers * shape.width * packing.row_length * packing.micro_batch_rows
+            kept = round(_INPUTS_KEPT[self.experiment.model.rematerialise] * inputs)
+            compiled = Compiled(None, kept + 3 * _bytes(state.weights))
+        return compiled, _bytes(state), batches, decisions
 
     def sampling_calls(self, role: str = POLICY) -> tuple[Variables, Variables, Cache, list[Call]]:
         """The shapes of a role's weights, its backbone and its cache on one host, and its sampler's programs."""
@@ -78,7 +92,7 @@ class Estimator:
         weights, _, caches, _ = zip(*samplers, strict=True)
         copies = len(self.experiment.round_objective.roles) // len(samplers)
         held = {"weights": _bytes(weights) * copies, "caches": _bytes(caches)}
-        if sum(held.values()) > self.topology.chip.hbm_bytes:  # The compiler would give no useful figure.
+        if not self.compiles or sum(held.values()) > self.topology.chip.hbm_bytes:  # No useful figure would come.
             return held
         compiled = (
             _compile(program.lower(*arguments), _bytes(arrays))
@@ -108,25 +122,29 @@ class Estimator:
             "slices": topology.slices,
             "hosts": topology.hosts,
             "mesh": dict(backbone.mesh.shape),
-            "fits": peak <= topology.chip.hbm_bytes and compiled.program is not None,
+            "fits": peak <= topology.chip.hbm_bytes and compiled.found_room,
+            "compiled": self.compiles,
             "peak_hbm_bytes": peak,
             "hbm_bytes": topology.chip.hbm_bytes,
             "memory": memory,
             "workload": dataclasses.asdict(self.sizes),
         }
-        if compiled.program:
+        if compiled.found_room:
             result |= self._costs(compiled.program, batches, decisions, copy or memory["sampling"]["weights"] // 2)
         return result | {"advice": list(self._advice(result))}
 
-    def _costs(self, program: Program, batches: list[Batch], decisions: float, weight_bytes: int) -> dict[str, Any]:
+    def _costs(self, program: Program | None, batches: list[Batch], decisions: float, weights: int) -> dict[str, Any]:
         experiment, model, topology = self.experiment, self.backbone.model, self.topology
-        tally = work.tally(program, model, batches)
         works = [batch_work(self.backbone.models, batch) for batch in batches]
         useful, tokens, padding = (
             float(np.mean([each[name] for each in works])) for name in ("flops", "tokens", "padding")
         )
+        # Padding is computed too, and recomputing the layers adds up to a half.
+        guessed = Tally(1.5 * useful * (1 + padding / tokens) / self.backbone.mesh.size)
+        tally = work.tally(program, model, batches) if program else guessed
+        scopes = " ".join(it.scope for it in program.instructions()) if program else ""
         flops, step = tally.flops * self.backbone.mesh.size, roofline.step_seconds(tally, topology)
-        to_sample = roofline.decision_seconds(experiment, model.shape, self.sizes, weight_bytes, topology)
+        to_sample = roofline.decision_seconds(experiment, model.shape, self.sizes, weights, topology)
         run = roofline.run_seconds(experiment, self.sizes, topology.hosts, step["step_seconds"] / decisions, to_sample)
         return {
             "step": {
@@ -137,7 +155,7 @@ class Estimator:
                 "flops": flops,
                 "useful_flops": useful,
                 "flops_ratio": flops / useful,
-                "kernels": [name for name in pallas.PRODUCTS if any(name in i.scope for i in program.instructions())],
+                "kernels": [name for name in pallas.PRODUCTS if name in scopes],
                 "collectives": dict(sorted(tally.collectives.items())),
             },
             "roofline_estimate": step | run,
@@ -145,6 +163,11 @@ class Estimator:
 
     def _advice(self, result: dict[str, Any]) -> Iterator[str]:
         experiment, memory, hosts = self.experiment, result["memory"], self.topology.hosts
+        if not self.compiles:
+            yield (
+                "There is no TPU compiler here, so scratch and arithmetic are rough estimates, and collectives are "
+                "left out. On x86-64 Linux, scripts/install_tpu_compiler.sh installs it."
+            )
         model, packing, rows = experiment.model, experiment.packing, sharding.row_shards(self.backbone.mesh)
         over = {phase: sum(parts.values()) - result["hbm_bytes"] for phase, parts in memory.items()}
         if (excess := over.pop("sampling")) > 0:
@@ -199,7 +222,7 @@ def _compile(lowered: jax.stages.Lowered, argument_bytes: int) -> Compiled:
         if not needed or "hbm" not in str(error).lower():
             raise
         size = int(float(needed[2]) * 2 ** {"G": 30, "T": 40}[needed[3]])
-        return Compiled(None, size - argument_bytes if needed[1] == "Used " else size)
+        return Compiled(None, size - argument_bytes if needed[1] == "Used " else size, found_room=False)
     sizes: Any = compiled.memory_analysis()
     held = sizes.argument_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
     total = held + sizes.temp_size_in_bytes + sizes.generated_code_size_in_bytes

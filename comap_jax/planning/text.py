@@ -29,7 +29,7 @@ def describe(plan: dict[str, Any]) -> str:
             "",
             f"A step of {step['batch_decisions']} decisions, in rows of {step['row_length']} tokens, does "
             f"{step['flops'] / 1e12:,.1f} TFLOP: {step['flops_ratio']:.2f} times the useful work.",
-            f"  kernels: {', '.join(step['kernels']) or 'none'}",
+            *[f"  kernels: {', '.join(step['kernels']) or 'none'}"] * plan["compiled"],
             *(
                 f"  {kind}: {sums['calls']:,.0f} calls, {_gib(sums['bytes'])} GiB"
                 for kind, sums in step["collectives"].items()

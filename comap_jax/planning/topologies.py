@@ -2,12 +2,15 @@
 
 import dataclasses
 import importlib.util
+import itertools
 import math
 import os
 import pathlib
 import sys
 from typing import Any
 
+import jax
+import numpy as np
 from jax.experimental import topologies
 from ml_collections import FrozenConfigDict
 
@@ -20,7 +23,7 @@ _SOLID = ("2x2x1", "2x2x2", "2x2x4", "2x4x4", "4x4x4", "4x4x8", "4x8x8", "8x8x8"
 
 def _chip(kind: str, hbm_gib: float, hbm_rate: float, link_rate: float, shapes: tuple[str, ...]) -> dict[str, Any]:
     rates = {"flops": TPU_FLOPS[kind], "hbm_bytes_per_second": hbm_rate, "link_bytes_per_second": link_rate}
-    return rates | {"hbm_bytes": int(hbm_gib * 2**30), "shapes": shapes}
+    return rates | {"kind": kind, "hbm_bytes": int(hbm_gib * 2**30), "shapes": shapes}
 
 
 #: Memory is what the compiler lets a program use. Rates are published ones, a link's in one direction.
@@ -83,8 +86,10 @@ class Topology:
         return next(each for each in alike if each.chips == self.chips_per_host)
 
     def devices(self) -> list[Any]:
-        """Every chip, a host at a time."""
-        _load_compiler()
+        """Every chip, a host at a time. Without the TPU compiler they can be lowered for, and no more."""
+        if not load_compiler():
+            places = itertools.product(range(self.slices), np.ndindex(*map(int, f"{self.shape}x1".split("x")[:3])))
+            return [_Chip(index, *place, self.chip.kind) for index, place in enumerate(places)]
         options: dict[str, Any] = {"chips_per_host_bounds": (1, 1, 1)} if self.chips == 1 else {}
         if self.generation == "v4":  # As on Cloud TPU, a chip's two cores are one device.
             options["chip_config_name"] = "megacore"
@@ -94,10 +99,27 @@ class Topology:
         return sorted(described.devices, key=lambda device: (getattr(device, "slice_index", 0), device.process_index))
 
 
-def _load_compiler() -> None:
+@dataclasses.dataclass(frozen=True)
+class _Chip:
+    """As much of a TPU device as meshes and lowering read."""
+
+    id: int
+    slice_index: int
+    coords: tuple[int, ...]
+    device_kind: str
+    platform, num_cores, core_on_chip, process_index = "tpu", 1, 0, 0
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("client", "default_memory", "addressable_memories", "memory"):
+            return getattr(jax.devices()[0], name)
+        raise AttributeError(name)
+
+
+def load_compiler() -> bool:
+    """Whether there is one."""
     if "TPU_LIBRARY_PATH" not in os.environ and not importlib.util.find_spec("libtpu"):
         if not _COMPILER.exists():
-            raise UserError("Planning needs the TPU compiler, on x86-64 Linux. Run scripts/install_tpu_compiler.sh.")
+            return False
         os.environ["TPU_LIBRARY_PATH"] = str(_COMPILER)
     # Without these, libtpu asks the cloud's metadata server where it is, and takes the lock on the host's chips.
     os.environ.update(
@@ -106,3 +128,4 @@ def _load_compiler() -> None:
         TPU_ACCELERATOR_TYPE="v5litepod-4",
         ALLOW_MULTIPLE_LIBTPU_LOAD="1",
     )
+    return True

@@ -1,6 +1,5 @@
 """Lowers Qwen3-4B for a v5e-16 with `jax.export`, which needs neither chips nor the TPU compiler."""
 
-import dataclasses
 import functools
 import itertools
 import re
@@ -10,6 +9,7 @@ import pytest
 
 from comap_jax.experiment import configuration
 from comap_jax.models.kernels import pallas
+from comap_jax.planning import plan, text, topologies
 from comap_jax.planning.plan import Estimator
 from comap_jax.planning.topologies import Topology
 from comap_jax.planning.workload import Workload
@@ -17,34 +17,14 @@ from comap_jax.planning.workload import Workload
 pytestmark = pytest.mark.slow
 
 
-@dataclasses.dataclass(frozen=True)
-class Chip:
-    """As much of a TPU device as meshes and lowering read."""
-
-    id: int
-    coords: tuple[int, int, int]
-    platform = "tpu"
-    device_kind = "TPU v5 lite"
-    num_cores = 1
-    core_on_chip = process_index = 0
-
-    def __getattr__(self, name):
-        if name in ("client", "default_memory", "addressable_memories", "memory"):
-            return getattr(jax.devices()[0], name)
-        raise AttributeError(name)
-
-
 @pytest.fixture
 def qwen3_4b(monkeypatch):
-    def chips(topology):
-        side = int(topology.shape.partition("x")[0])
-        return [Chip(index, (index % side, index // side, 0)) for index in range(topology.chips)]
-
     def build(*bindings, topology="v5e-16"):
         experiment, _ = configuration.load(["alfworld_qwen3_4b", "pod"], bindings)
         return Estimator(experiment, Topology.named(topology), Workload())
 
-    monkeypatch.setattr(Topology, "devices", chips)
+    for module in (topologies, plan):
+        monkeypatch.setattr(module, "load_compiler", lambda: False)
     return build
 
 
@@ -68,6 +48,18 @@ def test_the_online_step_lowers_with_its_kernels_and_samples_on_the_four_chips_o
     assert [(it.nr_devices, pallas.PAGED in it.mlir_module()) for it in itertools.starmap(exported, calls)] == [
         (4, True)
     ] * 2
+
+
+def test_without_a_compiler_a_plan_holds_what_the_shapes_say_and_a_cache_too_large_does_not_fit(qwen3_4b):
+    made = qwen3_4b().plan()
+    assert (made["fits"], made["compiled"]) == (True, False) and "rough estimates" in text.describe(made)
+    # Training splits the backbone's bytes over 16 chips, and sampling over four. Only norms are not split.
+    held = made["memory"]["sampling"]
+    assert [held["backbone"] * 16, held["sampler_copy"] * 4] == pytest.approx([2 * 4_022_468_096] * 2, rel=0.01)
+    assert made["roofline_estimate"]["step_seconds"] > made["step"]["useful_flops"] / 16 / 197e12
+
+    made = qwen3_4b("Batching.cache_tokens = 400000").plan()
+    assert not made["fits"] and "Set Batching.cache_tokens" in text.describe(made)
 
 
 def test_a_kernel_with_an_illegal_block_does_not_lower(qwen3_4b, monkeypatch):

@@ -9,11 +9,10 @@ import jax.numpy as jnp
 import pytest
 
 from comap_jax.data.rows import CHUNK
-from comap_jax.errors import UserError
 from comap_jax.models.kernels import pallas
 from comap_jax.planning import text, work
 from comap_jax.planning.hlo import Program
-from comap_jax.planning.topologies import Topology
+from comap_jax.planning.topologies import Topology, load_compiler
 from tests.cli.running import finish, start
 from tests.manual import command
 from tests.planning.conftest import SHAPE
@@ -23,10 +22,9 @@ pytestmark = pytest.mark.xdist_group("plans")
 
 @pytest.fixture(scope="module", autouse=True)
 def chips():
-    try:
-        devices = Topology.named("v5e-4").devices()
-    except UserError as error:
-        pytest.skip(str(error))
+    if not load_compiler():
+        pytest.skip("There is no TPU compiler. Run scripts/install_tpu_compiler.sh.")
+    devices = Topology.named("v5e-4").devices()
     jax.config.update("jax_enable_compilation_cache", False)
     yield devices
     jax.config.update("jax_enable_compilation_cache", True)
