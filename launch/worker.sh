@@ -6,8 +6,8 @@ UV_VERSION=0.13.15
 SECONDS_TO_SAVE=60
 
 # What tpu.sh says of a run, in code/.launch/job. An image that was built without a run has none.
-workdir='' cache='' commit='' program='' benchmark='' selfcheck='' sweep='' peers=''
-packages=() mirrors=() arguments=() more=()
+workdir='' cache='' commit='' benchmark='' selfcheck='' sweep='' peers=''
+packages=() programs=() mirrors=() arguments=() more=()
 
 load() {
   # shellcheck source=/dev/null
@@ -38,7 +38,8 @@ verb_install() {
   [[ -x $home/venv/bin/python ]] || "$uv" venv --quiet --clear --managed-python --python 3.11 "$home/venv"
   cd "$home/code"
   "$uv" pip install --quiet --python "$home/venv" --requirements requirements-tpu.txt --editable . "${packages[@]}"
-  [[ ! $program ]] || "install_$program"
+  local program
+  for program in "${programs[@]}"; do "install_$program"; done
 }
 
 apt_install() {

@@ -9,6 +9,7 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from typing import Any
 
 from launcher import CHECKOUT
 from launcher.cloud import Failure, Mistake
@@ -27,6 +28,18 @@ class Findings:
     packages: dict[str, str] = dataclasses.field(default_factory=dict)
     #: Equal for runs that can share a warm-up.
     warm_up: str = ""
+    #: Of a mix: `Env.parts`.
+    parts: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
+
+    @property
+    def games(self) -> dict[str, "Findings"]:
+        """Its own environment, under no label, and each part of a mix as if that were a run's."""
+
+        def alone(label: str, part: dict[str, Any]) -> Findings:
+            own = {"name": label} | part | part.get("options", {})
+            return Findings({f"Env.{name}": value for name, value in own.items() if isinstance(value, str)})
+
+        return {"": self} | {label: alone(label, part) for label, part in self.parts.items()}
 
 
 def examine(options: Options, scratch: Path) -> list[Findings]:
@@ -39,7 +52,7 @@ def examine(options: Options, scratch: Path) -> list[Findings]:
     questions = [
         {
             "configs": run.configs,
-            "bindings": [*model, *options.set, *([f"Run.seed = {run.seed}"] if run.seed else [])],
+            "bindings": [*model, *run.bindings, *([f"Run.seed = {run.seed}"] if run.seed else [])],
             "stored": _stored(options, run, scratch),
             "verb": options.verb,
             "split": options.split,
@@ -93,7 +106,7 @@ def _stored(options: Options, run: Run, scratch: Path) -> str | None:
 
 def _skim(options: Options, run: Run) -> Findings:
     """Without comap, only plain strings in what was typed are seen."""
-    text = "\n".join([*(_flatten(_find(config)) for config in run.configs), *options.set])
+    text = "\n".join([*(_flatten(_find(config)) for config in run.configs), *run.bindings])
     bindings = re.findall(r"""^[ \t]*([\w/]+\.\w+)[ \t]*=[ \t]*(?:(["'])(.*?)\2)?""", text, re.MULTILINE)
     model = {"Model.pretrained": options.model} if options.model else {}
     return Findings(model | {name: value for name, _, value in bindings if name not in model})

@@ -48,24 +48,24 @@ def benchmark(found: Findings) -> Benchmark:
 
 def requirements(found: Findings, options: Options) -> list[str]:
     """What pip must install besides the user's --pip."""
-    settings, name = found.settings, found.settings.get("Env.name")
-    wanted = {
-        benchmark(found).extra: True,
-        "alfworld": name == "alfworld" and settings.get("Env.engine") == "official",
+    settings, games = found.settings, [game.settings for game in found.games.values()]
+    named = {game.get("Env.name") for game in games}
+    wanted = {benchmark(game).extra: True for game in found.games.values()} | {
+        "alfworld": any((game.get("Env.name"), game.get("Env.engine")) == ("alfworld", "official") for game in games),
         "endpoint": any(setting.endswith("Endpoint.url") for setting in settings),
         "wandb": settings.get("Run.wandb"),
     }
     extras = [extra for extra, needed in wanted.items() if extra and needed]
     ours = [f"--editable=.[{','.join(extras)}]"] if extras else []
-    if name == "webshop":
+    if "webshop" in named:
         ours.append(f"en_core_web_sm @ {_TAGGER}/en_core_web_sm-3.8.0-py3-none-any.whl")
-    elif name == "browsergym" and settings.get("Env.suite", "miniwob") != "miniwob":
-        ours.append(f"browsergym-{settings['Env.suite']}")
+    suites = {game.get("Env.suite", "miniwob") for game in games if game.get("Env.name") == "browsergym"}
+    ours += (f"browsergym-{suite}" for suite in sorted(suites - {"miniwob"}))
 
     # A folder brings whatever its own metadata names.
     files = (Path(it.partition("[")[0], file) for it in options.pip for file in ("pyproject.toml", "setup.py"))
     theirs = " ".join([*options.pip, *(file.read_text(errors="replace") for file in files if file.is_file())])
-    if name == "tau2" and not any("tau2" in it for it in options.pip if not it.startswith(".[")):
+    if "tau2" in named and not any("tau2" in it for it in options.pip if not it.startswith(".[")):
         raise Mistake("The workers need τ²-bench itself. Clone it, and give --pip FOLDER/tau2-bench.")
     for package, version in found.packages.items():
         spelt = re.sub(r"[-_.]", "[-_.]", package)

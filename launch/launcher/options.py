@@ -1,10 +1,13 @@
 """The command line, with its mistakes refused before anything costs money."""
 
+import ast
 import dataclasses
+import itertools
 import os
 import re
 import shutil
 import subprocess
+import urllib.parse
 from pathlib import PurePath
 from typing import NamedTuple
 
@@ -15,6 +18,7 @@ Usage: launch/tpu.sh VERB NAME [OPTION]... [-- MORE]
 
   train      SLICE RUN SUPERVISOR  queue, set up, check, train through preemptions, delete the slice
   sweep      SLICE RUN SUPERVISOR  the same for every --each CONFIG and --seed N, on --max-slices N (2), and a table
+                                   [--grid 'SETTING = [VALUE, ...]']...
   eval       SLICE RUN SUPERVISOR  score a run's [--round N], or a --model NAME, and delete the slice
                                    [--split SPLIT] [--tasks N] [--shots N] [--save gs://BUCKET/FOLDER]
   gke        SLICE RUN             build --image REGISTRY/IMAGE, and submit it to --cluster CLUSTER
@@ -39,7 +43,7 @@ _RUN = "--workdir --config --set --seed --pip --no-preflight"
 _SUPERVISED = f"{_SLICE} {_RUN} --env --detach --retries --hang-minutes"
 _FLAGS = {
     "train": f"{_SUPERVISED} --init-from --no-selfcheck",
-    "sweep": f"{_SUPERVISED} --init-from --no-selfcheck --each --max-slices",
+    "sweep": f"{_SUPERVISED} --init-from --no-selfcheck --each --grid --max-slices",
     "eval": f"{_SUPERVISED} --round --model --split --tasks --shots --save",
     "gke": f"{_RUN} --init-from --topology --slices --cluster --image --no-selfcheck --",
     "create": _SLICE,
@@ -69,6 +73,7 @@ _RUNTIMES = {
 class Run(NamedTuple):
     workdir: str
     configs: tuple[str, ...]
+    bindings: tuple[str, ...]
     seed: str
 
 
@@ -103,6 +108,7 @@ class Options:
     hang_minutes: int = 120
     no_selfcheck: bool = False
     each: tuple[str, ...] = ()
+    grid: tuple[str, ...] = ()
     max_slices: int = 2
 
     round: str = ""
@@ -136,14 +142,28 @@ class Options:
 
     @property
     def runs(self) -> list[Run]:
-        """One for each variant and seed."""
-        runs = []
-        for variant in self.each or [""]:
-            for seed in self.seed or [""]:
-                own = f"/{PurePath(variant or 'base').name.removesuffix('.gin')}{seed and f'/seed-{seed}'}"
-                configs = (*self.config, variant) if variant else self.config
-                runs.append(Run(self.workdir + own * (self.verb == "sweep"), configs, seed))
+        """One for each variant, point of the grid and seed."""
+        runs, points = [], itertools.product(*map(_axis, sorted(self.grid)))
+        for variant, point, seed in itertools.product(self.each or [""], points, self.seed or [""]):
+            values = (f"{setting}={value}" for setting, value in point)
+            name = PurePath(variant or "base").name.removesuffix(".gin")
+            own = "/" + ",".join([name, *(urllib.parse.quote(it, safe="=+") for it in values)])
+            workdir = self.workdir + (own + (seed and f"/seed-{seed}")) * (self.verb == "sweep")
+            bindings = (*self.set, *(f"{setting} = {value!r}" for setting, value in point))
+            runs.append(Run(workdir, (*self.config, variant) if variant else self.config, bindings, seed))
         return runs
+
+
+def _axis(grid: str) -> list[tuple[str, object]]:
+    setting, _, listed = map(str.strip, grid.partition("="))
+    try:
+        values = ast.literal_eval(listed)
+    except (SyntaxError, ValueError):
+        values = None
+    advice = "as in 'Rounds.learning_rate = [1e-5, 3e-5]'. Put any other change in an --each file"
+    _need(isinstance(values, list) and values, f"--grid takes a setting and a list of plain values, {advice}.")
+    _need(setting != "Run.seed", "Give seeds with --seed, so that they share a row.")
+    return [(setting, value) for value in values or ()]
 
 
 def parse(words: list[str]) -> Options:
@@ -204,9 +224,11 @@ def _check_run(it: Options) -> None:
     for flag, place in (("--init-from", it.init_from), ("--save", it.save)):
         _need(not place or place.startswith("gs://"), f"{flag} must be on gs://, where the workers can reach it.")
     _need(it.verb == "sweep" or len(it.seed) < 2, "Only 'sweep' takes more than one --seed.")
+    swept = [_axis(grid)[0][0] for grid in it.grid]
+    _need(len(set(swept)) == len(swept), "Two --grid options name one setting. List all its values in one.")
     workdirs = [run.workdir for run in it.runs]
     for workdir in workdirs:
-        advice = "Give each seed once, and each config a name of its own."
+        advice = "Give each seed and each value once, and each config a name of its own."
         _need(workdirs.count(workdir) == 1, f"Two runs would share {workdir}. {advice}")
     for variable in it.env:  # Neither message repeats it, since it may be a token given by mistake.
         _need(re.fullmatch(r"(?a)(?!\d)\w+", variable), "--env takes a variable's name alone. Export its value first.")

@@ -25,7 +25,8 @@ from comap_jax.experiment import configuration
 from comap_jax.experiment.sections import Env
 from comap_jax.models import hub
 from comap_jax.models.config import preset
-from launcher.needs import BENCHMARKS, is_path
+from launcher.configs import Findings
+from launcher.needs import is_path
 
 
 def examine(configs: list[str], bindings: list[str], stored: str | None, verb: str, split: str) -> dict[str, Any]:
@@ -33,10 +34,14 @@ def examine(configs: list[str], bindings: list[str], stored: str | None, verb: s
     experiment, config = configuration.load(configs, bindings, stored or "", default)
     settings, imports = _read(config)
     settings |= {f"Env.{name}": value for name, value in experiment.env.options.items() if isinstance(value, str)}
+    parts = experiment.env.options.get("parts") if experiment.env.name == "mix" else {}
+    if not (isinstance(parts, dict) and all(isinstance(part, dict) for part in parts.values())):
+        envs.make("mix", parts=parts)  # It says what is wrong.
+    games = [game.settings for game in Findings(settings, parts=parts).games.values()]
     if stored is not None:  # Otherwise the config that a dry run did not read may name another environment.
         of_training = [experiment.env.train_split, experiment.warmup_split, *experiment.env.other_test_splits]
         splits = [split] if verb == "eval" else of_training
-        _check_environment(experiment.env, {experiment.env.test_split, *splits} - {"", "dev"}, settings)
+        _check_environment(experiment.env, {experiment.env.test_split, *splits} - {"", "dev"}, games)
         if verb != "eval":
             experiment.check_trainable()
     for model in map(experiment.model.of, experiment.model.roles):
@@ -44,9 +49,9 @@ def examine(configs: list[str], bindings: list[str], stored: str | None, verb: s
     if (file := experiment.warmup.demonstrations_from) and Path(file).expanduser().exists():
         conversations.read(file)
 
-    named = (settings.get(name, "") for name in ("Env.name", "Env.id"))
+    named = (game.get(name, "") for game in games for name in ("Env.name", "Env.id"))
     modules, packages = _follow([*imports, *(name.partition(":")[0] for name in named if ":" in name)])
-    findings: dict[str, Any] = {"settings": settings, "modules": modules, "packages": packages}
+    findings: dict[str, Any] = {"settings": settings, "modules": modules, "packages": packages, "parts": parts}
     if verb == "sweep":
         from comap_jax.storage import sharing  # It is slow to import.
 
@@ -74,15 +79,12 @@ def _read(config: str) -> tuple[dict[str, str], list[str]]:
     return settings, [it.module for it in statements if isinstance(it, gin.config_parser.ImportStatement)]
 
 
-def _check_environment(env: Env, splits: set[str], settings: dict[str, str]) -> None:
+def _check_environment(env: Env, splits: set[str], games: list[dict[str, str]]) -> None:
     """Its name and its options' names. If this machine has all that it needs, their values and the splits too."""
     build = envs.builder(env.name, **env.options)
-    for label, part in env.options["parts"].items() if env.name == "mix" else ():
-        if part.get("name", label) in ("alfworld", *BENCHMARKS):
-            print(f"Warning: nothing is sent for the mix's {label}. Use --pip and a mounted disk.", file=sys.stderr)
-    paths = [value for name, value in settings.items() if name.startswith("Env.") and is_path(name, value)]
-    # WebShop would index its catalogue, which takes minutes.
-    if env.name != "webshop" and all(Path(path).expanduser().exists() for path in paths):
+    paths = [value for own in games for name, value in own.items() if name.startswith("Env.") and is_path(name, value)]
+    slow = any(own.get("Env.name") == "webshop" for own in games)  # It would index its catalogue, for minutes.
+    if not slow and all(Path(path).expanduser().exists() for path in paths):
         with contextlib.suppress(needs.Missing), contextlib.closing(build()) as opened:
             for split in sorted(splits):
                 opened.tasks(split)

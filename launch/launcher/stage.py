@@ -16,6 +16,7 @@ import tarfile
 import tempfile
 import time
 from collections.abc import Iterator
+from copy import deepcopy
 from pathlib import Path
 
 from launcher import CHECKOUT, configs, needs, workers
@@ -85,21 +86,30 @@ class _Packer:
         options, arguments, mirrors = self._options, list[str](), list[str]()
         for index, config in enumerate(run.configs):
             arguments += "--config", configs.portable(config, self._code, f".launch/{number}-{index}")
-        for binding in options.set:
+        for binding in run.bindings:
             arguments += "--set", binding
-        for setting, source in needs.inputs(found, options).items():
-            if setting in _PLACES or not self._is_in_the_code(source):
-                place = _PLACES.get(setting, f"inputs/{setting.replace('/', '.')}")
+        parts = deepcopy(found.parts)
+        for label, game in found.games.items():
+            for setting, source in needs.inputs(game, options).items():
+                if setting not in _PLACES and self._is_in_the_code(source):
+                    continue
+                place = _PLACES.get(setting, f"inputs/{setting.replace('/', '.')}") + (label and f"-{label}")
                 mirrors += self._url(source, place), place
-                copy = f"{workers.HOME}/{place}" + f"/{Path(source).name}" * Path(source).is_file()
-                arguments += "--set", f"{setting} = " + (repr(copy) if {*'"\\'} & {*copy} else f'"{copy}"')
+                sent = f"{workers.HOME}/{place}" + f"/{Path(source).name}" * Path(source).is_file()
+                if label:  # What stands under a part's "options" overrides the rest.
+                    parts[label].setdefault("options", {})[setting.removeprefix("Env.")] = sent
+                else:
+                    arguments += "--set", f"{setting} = " + (repr(sent) if {*'"\\'} & {*sent} else f'"{sent}"')
+        arguments += ("--set", f"Env.parts = {parts!r}") * (parts != found.parts)
         for module in map(Path, found.modules):
             self._module(module)
         arguments += _flags(workdir="" if options.model else run.workdir, init_from=options.init_from)
         evaluation = {name: getattr(options, name) for name in ("round", "model", "split", "tasks", "shots", "save")}
         more = _flags(seed=run.seed, **evaluation)
 
-        fetches = found.settings.get("Env.name") == "alfworld" and not found.settings.get("Env.data_dir")
+        games = found.games.values()
+        fetches = any(it.settings.get("Env.name") == "alfworld" and not it.settings.get("Env.data_dir") for it in games)
+        programs = sorted({needs.benchmark(game).program for game in games} - {""})
         if fetches and os.environ.get("ALFWORLD_DATA") and not number:
             options.cloud.say("Workers will fetch the official games. To send yours, set Env.data_dir.")
         job: dict[str, str | list[str]] = {
@@ -107,7 +117,7 @@ class _Packer:
             "cache": f"{self._shared}/compilation",
             "commit": self._commit,
             "packages": [*needs.requirements(found, options), *self._pip],
-            "program": needs.benchmark(found).program,
+            "programs": programs,
             "mirrors": mirrors,
             "benchmark": "alfworld" * fetches,
             "arguments": arguments,
@@ -118,7 +128,7 @@ class _Packer:
         }
         (self._code / f".launch/job-{number}").write_bytes(_assignments(job))
         if options.dry_run:
-            if installed := [*job["packages"], *needs.benchmark(found).program.split()]:
+            if installed := [*job["packages"], *programs]:
                 options.cloud.say(f"The workers also install {shlex.join(installed)}.")
             options.cloud.run("comap", options.job, "--distributed", *arguments, *more)
 

@@ -1,5 +1,6 @@
 """What is found, sent and refused before anything is billed. Here comap loads the real config."""
 
+import ast
 import json
 import re
 import sys
@@ -15,6 +16,7 @@ from comap_jax.errors import UserError
 from comap_jax.experiment import configuration
 
 SLICE, RUN = ("--topology", "v5e-16"), ("--workdir", "gs://bucket/run")
+OWN_GAME = "def build(data_dir):\n    return old()\n"
 TALK = {"messages": [{"role": "user", "content": "A room."}, {"role": "assistant", "content": "look"}]}
 
 
@@ -148,3 +150,21 @@ def test_the_launcher_knows_what_each_benchmark_asks_for(name):
     assert ["java"] * ("jvm." in source) + re.findall(r'needs\.program\("(\w+)"', source) == known.program.split()
     assert set(re.findall(r'needs\.folder\(\w+, "(\w+)"', source)) == {known.variable} - {""}
     assert known.default in source
+
+
+def test_each_part_of_a_mix_gets_its_packages_programs_and_data(cloud, hub, tmp_path):
+    cloud.install_comap(hub)
+    (cloud.python.parent / "java").symlink_to("/bin/false")
+    write(tmp_path / "mine/my_game.py", "from comap_jax.envs.sokoban.environment import build as old\n" + OWN_GAME)
+    levels = write(tmp_path / "my levels/all.txt", "walls")
+    cloud.environment["PYTHONPATH"] += f":{tmp_path / 'mine'}"
+    parts = {"science": {"name": "scienceworld"}, "own": {"name": "my_game:build", "data_dir": str(levels.parent)}}
+    cloud.train("--config", "mix_tiny", *sets(f"Env.parts = {parts}"), "--retries", "0", "--no-selfcheck")
+
+    assert sum("default-jre-headless" in line for line in cloud.lines("apt")) == len(cloud.disks())
+    *_, binding = (it for it in cloud.arguments()[0] if it.startswith("Env.parts"))
+    assert ast.literal_eval(binding.partition(" = ")[2])["own"]["options"] == {"data_dir": "/opt/comap/data-own"}
+    for disk in cloud.disks():
+        assert (disk / "data-own/all.txt").read_text() == "walls"
+        assert (disk / "code/.launch/modules/my_game.py").exists()
+        assert "--editable=.[scienceworld]" in (disk / "code/.launch/job").read_text()

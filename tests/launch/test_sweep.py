@@ -3,6 +3,8 @@
 import json
 import shutil
 
+import pytest
+
 from comap_jax.cli.main import main
 
 SLICE, RUN = ("--topology", "v5e-16"), ("--workdir", "gs://bucket/run")
@@ -45,3 +47,29 @@ def test_the_table_is_that_of_an_ablation_with_the_first_run_as_its_reference(ru
     assert {name: len(seeds) for name, seeds in results["variants"].items()} == {"z_base": 1, "a_variant": 1}
     assert printed.index("z_base") < printed.index("a_variant")
     assert (printed, results) == table("elsewhere", *runs)
+
+
+def test_a_grid_gives_each_combination_a_workdir_and_its_own_bindings(cloud):
+    grids = ("--grid", "Rounds.learning_rate = [1e-5, 3e-5]", "--grid", "Env.test_split = ['a/b [c]']")
+    cloud.tpu("sweep", *SLICE, *RUN, "--config", "smoke", *grids, "--seed", "3", "--no-selfcheck")
+
+    given = {it[it.index("--workdir") + 1]: it for it in cloud.arguments()}
+    assert len(given) == 2
+    for rate in ("1e-05", "3e-05"):
+        own = given[f"gs://bucket/run/base,Env.test_split=a%2Fb%20%5Bc%5D,Rounds.learning_rate={rate}/seed-3"]
+        assert [it for it in own if " = " in it] == ["Env.test_split = 'a/b [c]'", f"Rounds.learning_rate = {rate}"]
+
+
+@pytest.mark.parametrize(
+    ("grids", "cause"),
+    [
+        (["Experiment.agent = [@React()]"], "plain values"),
+        (["Rounds.count = 3"], "a list"),
+        (["Run.seed = [0, 1]"], "--seed"),
+        (["Rounds.count = [1]", "Rounds.count=[2]"], "one setting"),
+        (["Rounds.count = [1, 1]"], "each value once"),
+    ],
+)
+def test_a_grid_that_cannot_be_swept_is_refused(cloud, grids, cause):
+    assert cause in cloud.tpu("sweep", *SLICE, *RUN, *(f"--grid={grid}" for grid in grids), status=2)
+    assert cloud.calls() == []
