@@ -1,5 +1,7 @@
+import dataclasses
+
 from comap_jax.data.episode import Episode, Step, Text
-from comap_jax.evaluation.report.page import Exhibit, marked, render
+from comap_jax.evaluation.report.page import Exhibit, _charts, marked, render
 from tests.evaluation.browser import opened
 from tests.evaluation.runs import result
 
@@ -46,3 +48,14 @@ def test_long_texts_are_marked_between_what_they_share_at_both_ends():
     wall = " wall" * 4000
     assert marked(f"{wall} egg{wall}", f"{wall} mud{wall}") == [(f"{wall} ", False), ("egg", True), (wall, False)]
     assert marked(wall, wall) == [(wall, False)]
+
+
+def test_success_is_plotted_against_the_minutes_that_each_round_had_cost_by_its_end():
+    def exhibit(scale):
+        spent = [("imitation", "training_seconds", 60), ("round_1", "seconds", 30), ("round_1", "training_seconds", 90)]
+        rounds = [{"round": number, "success_rate": rate} for number, rate in enumerate((0.25, 0.75))]
+        training = [{"stage": stage, name: scale * seconds} for stage, name, seconds in spent]
+        return Exhibit(dataclasses.replace(result(0, "01"), rounds=rounds), training, {})
+
+    (chart,) = (it for it in _charts({"full": [exhibit(1), exhibit(3)]}) if it.title == "Success against compute")
+    assert chart.lines[0].points == [(2.0, 0.25), (6.0, 0.75)]

@@ -16,6 +16,7 @@ from comap_jax.data.episode import UNKNOWN, Episode, Step
 from comap_jax.evaluation import tables
 from comap_jax.evaluation.comparison import Result, compare
 from comap_jax.evaluation.report.charts import Chart, Line
+from comap_jax.experiment.plan import IMITATION, round_name
 from comap_jax.text import printable
 
 _MOST_POINTS, _MOST_EDGES, _MOST_PAIRS = 200, 40, 40_000
@@ -51,7 +52,7 @@ def render(variants: Mapping[str, Sequence[Exhibit]]) -> str:
         variants=variants,
         headings=tables.HEADINGS,
         rows=list(map(tables.cells, compare(results))),
-        charts=list(filter(None, _charts(results))),
+        charts=list(filter(None, _charts(variants))),
         graph=_graph,
         diagnostics=lambda run: list(filter(None, _diagnostics(run))),
     )
@@ -98,7 +99,23 @@ def _against_real_steps(label: str, runs: Sequence[Result], path: str, dashed: b
     return Line(label, [(steps[number] / 1000, score) for number, score in scores if number in steps], dashed)
 
 
-def _charts(variants: Mapping[str, Sequence[Result]]) -> Iterator[Chart]:
+def _against_minutes(label: str, runs: Sequence[Exhibit]) -> Line:
+    """The time spent on collecting and learning, and not on evaluation."""
+
+    def minutes(run: Exhibit, number: int) -> float:
+        stages = {IMITATION, *map(round_name, range(number + 1))}
+        own = (record for record in run.training if record["stage"] in stages)
+        return sum((record.get("seconds") or 0) + (record.get("training_seconds") or 0) for record in own) / 60
+
+    def spent(number: float) -> float:
+        return statistics.fmean(minutes(run, int(number)) for run in runs if number < len(run.result.rounds))
+
+    scores = _curve("", [run.result for run in runs], "success_rate").points if runs[0].training else ()
+    return Line(label, [(spent(number), score) for number, score in scores])
+
+
+def _charts(exhibits: Mapping[str, Sequence[Exhibit]]) -> Iterator[Chart]:
+    variants = {name: [run.result for run in runs] for name, runs in exhibits.items()}
     first = next(iter(variants.values()))
 
     def chart(title: str, path: str, percent: bool = True, **beside: str) -> Chart:
@@ -114,6 +131,8 @@ def _charts(variants: Mapping[str, Sequence[Result]]) -> Iterator[Chart]:
     spent = [_against_real_steps(name, runs, "success_rate") for name, runs in variants.items()]
     spent.insert(1, _against_real_steps("reflection off", first, "without_reflection.success_rate", dashed=True))
     yield Chart("Success against real steps", "thousands of real steps in training", spent, percent=True)
+    timed = [_against_minutes(name, runs) for name, runs in exhibits.items()]
+    yield Chart("Success against compute", "minutes of collecting and training", timed, percent=True)
     for title, name in (("Delta-F1", "delta_f1"), ("Exact match", "exact_match")):
         beside = {"on_policy": f"world_model_on_policy.{name}", "commonest_reply": f"world_model.baseline.{name}"}
         yield chart(f"World model: {title}", f"world_model.{name}", name != "delta_f1", **beside)
