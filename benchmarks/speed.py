@@ -5,7 +5,6 @@ python -m benchmarks.speed [--json] [--episodes N] [--grouped] [--runs N] [--pee
 
 import argparse
 import dataclasses
-import json
 import pathlib
 import subprocess
 import sys
@@ -13,9 +12,9 @@ import venv
 from collections.abc import Sequence
 from typing import Any
 
-from benchmarks.machine import ROOT, figures_of, spread
+from benchmarks import peak
+from benchmarks.machine import ROOT, figures_of, keep, spread
 from benchmarks.workload import Workload
-from comap_jax.distributed.hosts import hardware
 from comap_jax.models.config import Architecture
 from comap_jax.models.flops import useful_flops
 
@@ -43,7 +42,8 @@ def tunix_python(folder: pathlib.Path) -> str:
 
 
 def flops_per_decision(workload: Workload, shape: Architecture) -> dict[str, float]:
-    """The least work that the workload allows: each role reads each token once, and logits exist only at targets."""
+    """The least work that the workload allows: each role reads each token once, and only a target needs logits, or
+    more of the last layer than its keys and values."""
     w = workload
     # Runs of tokens, as (position, length). Training scores the real observation, which lies on the trunk;
     # sampling writes a prediction in its place.
@@ -52,7 +52,11 @@ def flops_per_decision(workload: Workload, shape: Architecture) -> dict[str, flo
 
     def cost(runs: list[tuple[int, int]], targets: int, trains: str | None) -> float:
         keys = sum(length * (start + (length + 1) / 2) for start, length in runs)
-        return useful_flops(shape, sum(length for _, length in runs), keys, targets * w.decisions, trains) / w.decisions
+        tokens, targets = sum(length for _, length in runs), targets * w.decisions
+        # To be a bound, this leaves out the last layer's keys and values too, and the first layer's backward pass.
+        first, middle, last = (dataclasses.replace(shape, layers=count) for count in (1, shape.layers - 2, 1))
+        least = useful_flops(first, tokens, keys, 0) + useful_flops(middle, tokens, keys, 0, trains)
+        return (least + useful_flops(last, targets, keys * targets / tokens, targets, trains)) / w.decisions
 
     shared = cost([(0, w.opening)] * 2, 0, None) * (1 - 1 / w.group)
     written = w.draft + w.prediction + w.refined
@@ -64,22 +68,22 @@ def flops_per_decision(workload: Workload, shape: Architecture) -> dict[str, flo
 
 def side_by_side(workload: Workload, peers: Sequence[str], tunix: str) -> tuple[dict[str, float], dict[str, Any]]:
     """The ratios of one run, and each contender's seconds."""
-    ours = run("ours", workload)
+    rate, ours = peak.flops_per_second(), run("ours", workload)
     shape, seconds = ours.pop("architecture"), {"ours": ours}
     for peer in peers:
         seconds[peer] = (
             run(peer, workload, tunix, architecture=shape) if peer == "google_tunix" else run(peer, workload)
         )
-    rate = max(figures.pop("matmul_flops_per_second", 0) for figures in seconds.values())
+    rate = max(rate, peak.flops_per_second())
     result = {name: seconds[peer][phase] / ours[phase] for name, (phase, peer) in RATIOS.items() if peer in seconds}
     for phase, flops in flops_per_decision(workload, Architecture(**shape)).items():
         result |= {f"{phase}_gflop_per_decision": flops / 1e9, f"{phase}_share_of_limit": flops / rate / ours[phase]}
-    return result | {"matmul_gflops": rate / 1e9, "peak_memory_mb": ours.pop("peak_memory_mb")}, seconds
+    return result | {"peak_gflops": rate / 1e9, "peak_memory_mb": ours.pop("peak_memory_mb")}, seconds
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--json", action="store_true")
+    parser.add_argument("--json", action="store_true", help="print every figure, and keep them in results/")
     parser.add_argument("--episodes", type=int, default=Workload.episodes)
     parser.add_argument("--grouped", action="store_true", help="real text, in groups of eight with one opening")
     parser.add_argument("--runs", type=int, default=1, help="report the median and range of this many")
@@ -94,8 +98,7 @@ def main() -> None:
     runs = [side_by_side(workload, arguments.peers, tunix) for _ in range(arguments.runs)]
     result = spread([ratios for ratios, _ in runs])
     if arguments.json:
-        method = {"seconds": runs[-1][1], "workload": dataclasses.asdict(workload), "hardware": hardware()}
-        print(json.dumps(result | method, indent=2))
+        keep("speed", result | {"seconds": runs[-1][1], "workload": dataclasses.asdict(workload)})
     else:
         for name, (least, most) in result["ranges"].items():
             print(f"{name:30}{result[name]:10.2f}" + f"  ({least:.2f} to {most:.2f})" * (len(runs) > 1))

@@ -1,7 +1,6 @@
 """Peer B: torch at its best. All episodes go in one batch, with a cache that is allocated once, kept across steps
 and rewound in place. A group's opening is read once. The adapters are taken to be merged, so they cost nothing."""
 
-import time
 from typing import Any
 
 import torch
@@ -88,12 +87,7 @@ def collect(model: Any, workload: Workload) -> Stopwatch:
 
 def measure(workload: Workload) -> dict[str, Any]:
     model = transformers.AutoModelForCausalLM.from_pretrained(workload.model, dtype=torch.float32).eval()
-    watch, matrix, seconds = collect(model, workload), torch.ones(1536, 1536), []
-    for _ in range(6):
-        began = time.perf_counter()
-        matrix @ matrix
-        seconds.append(time.perf_counter() - began)
-    return watch | {"matmul_flops_per_second": 2 * 1536**3 / min(seconds)}
+    return collect(model, workload)
 
 
 if __name__ == "__main__":

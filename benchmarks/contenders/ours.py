@@ -24,9 +24,7 @@ from comap_jax.data.rows import Batch
 from comap_jax.envs.protocol import told
 from comap_jax.experiment.sections import Env, Evaluation
 from comap_jax.experiment.settings import Experiment
-from comap_jax.models import flops
 from comap_jax.models.config import PRESETS, Lora
-from comap_jax.models.kernels import cpu
 from comap_jax.models.tokenizer import Tokenizer
 from comap_jax.objectives import advantages
 from comap_jax.objectives.objective import Objective
@@ -97,11 +95,6 @@ def batches_of(episodes: Sequence[Episode], prompts: Prompts, packing: Packing, 
     return list(pack(map(examples, episodes), OBJECTIVE.layout, packing, devices))
 
 
-def _kernel_rate(backbone: Backbone) -> float:
-    """The limit must not be lower than what our own product reaches."""
-    return flops.product_rate(jax.jit(cpu.linear), 1536, "float32") if backbone.model.execution.native else 0.0
-
-
 def measure(
     workload: Workload, foresight: bool = True, train: bool = True, slots: int | None = None, **of_env: Any
 ) -> dict[str, Any]:
@@ -142,7 +135,6 @@ def measure(
     return watch | {
         "waiting_share": usage["environment_seconds"] / usage["seconds"],
         "peak_memory_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
-        "matmul_flops_per_second": max(flops.peak_flops(backbone.model.dtype), _kernel_rate(backbone)),
         "architecture": dataclasses.asdict(backbone.model.shape),
     }
 

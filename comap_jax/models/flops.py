@@ -2,7 +2,6 @@
 
 import functools
 import timeit
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -35,10 +34,5 @@ def peak_flops(dtype: DTypeLike) -> float:
     if device.device_kind in TPU_FLOPS:
         return TPU_FLOPS[device.device_kind] * jax.local_device_count()
     size, devices = (1536, 1) if device.platform == "cpu" else (8192, jax.local_device_count())
-    return devices * product_rate(jnp.matmul, size, dtype)
-
-
-def product_rate(product: Callable[[jax.Array, jax.Array], jax.Array], size: int, dtype: DTypeLike) -> float:
-    """The FLOP/s of the best of a few products of square matrices."""
     matrix = jnp.ones((size, size), dtype)
-    return 2 * size**3 / min(timeit.repeat(lambda: product(matrix, matrix).block_until_ready(), number=1, repeat=6))
+    return devices * 2 * size**3 / min(timeit.repeat(lambda: (matrix @ matrix).block_until_ready(), number=1, repeat=6))
