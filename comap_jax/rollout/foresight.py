@@ -78,6 +78,8 @@ class Outlooks:
                 return step
             if worth[step.draft.text] >= max(worth.values()) * _UNKNOWN:
                 return labelled(step, False, prompts.listed(step.draft.text))
+            if max(worth.values()) <= _DOUBTED:  # Every other action is expected to lose too.
+                return labelled(step, True)
             better = (action for action in worth if worth[action] >= max(worth.values()) * _UNKNOWN)
             return labelled(step, True, prompts.listed(max(better, key=shares.__getitem__)))
 
