@@ -167,6 +167,7 @@ def test_after_a_real_loss_it_teaches_the_other_actions_though_the_world_model_e
     monkeypatch.setattr(Actor, "outlook", lost)
     ((step,),) = (it.steps for it in labelled(bench, prompts, Doomed, "task", 1, probes=0))
     assert step.extra(FAVOURED) and step.action.text not in dict(step.extra(FAVOURED))
+    assert (step.revise_label, bool(step.target)) == (1, False)
 
 
 def test_where_the_facts_are_hidden_it_teaches_looking_and_not_the_lucky_guess(bench, prompts, monkeypatch):
