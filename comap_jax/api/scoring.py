@@ -37,6 +37,10 @@ def evaluate_model(
     """
     experiment, language, tokenizer = context.experiment, context.env.language, subject.tokenizer
     prompting = experiment.prompting
+    if upstream and not prompting.policy_system:  # A model from scratch is told nothing, and this one must be.
+        told = dataclasses.replace(prompting, policy_system=Prompting.policy_system, context_length=2**20)
+        length = prompting.context_length + len(Prompts(told, tokenizer, language).policy_head)
+        prompting = dataclasses.replace(told, context_length=length)
     if shots:
         demonstrations = Demonstrations(context)
         if not (context.env.has_expert or demonstrations.imported):

@@ -51,11 +51,12 @@ class RemoteSampler:
 def as_messages(tokenizer: Tokenizer, prompt: Tokens) -> Messages:
     """A prompt, cut at its template's tokens. No text can spell those, so none can add a turn."""
     template = tokenizer.template
-    later = {"user": (template.before_first_user, template.before_user), "assistant": (template.before_assistant,)}
-    roles = {spelt(piece): role for role, pieces in later.items() for piece in pieces}
     lone = prompt[: len(template.before_lone_user)] == template.before_lone_user
-    first, start = ("user", template.before_lone_user) if lone else ("system", template.before_system)
+    start = template.before_lone_user if lone else template.before_system
     body = spelt(prompt[len(start) : len(prompt) - len(template.before_generation)])
-    pieces = re.split(f"({'|'.join(map(re.escape, roles))})", body)
-    turns = zip((first, *map(roles.__getitem__, pieces[1::2])), pieces[::2], strict=True)
+    between = template.before_first_user, template.before_user, template.before_assistant
+    contents = re.split("|".join(re.escape(spelt(piece)) for piece in between), body)
+    # A template need not mark roles. They alternate, and end with the user's.
+    roles = ["system"] * (1 - len(contents) % 2) + ["user", "assistant"] * len(contents)
+    turns = zip(roles, contents, strict=False)
     return [{"role": role, "content": tokenizer.decode(tuple(map(ord, content)))} for role, content in turns]

@@ -89,11 +89,15 @@ def test_logs_become_a_world_model_that_guards_an_agent(tmp_path, monkeypatch):
 
     def in_words(request):
         """It sends every ticket to one team, until it is asked to think again."""
+        system, *turns = request["messages"]
+        assert system["role"] == "system" and "support desk" in system["content"] and "- route:" in system["content"]
+        assert [it["role"] for it in turns] == ["user", *["assistant", "user"] * (len(turns) // 2)]
         replies = ["lookup()", 'route({"team": "food"})', 'route({"team": "clothing"})']
-        return completion("my-model", {"role": "assistant", "content": replies[min(len(request["messages"]) // 2, 2)]})
+        return completion("my-model", {"role": "assistant", "content": replies[min(len(turns) // 2, 2)]})
 
     with guard.upstream(in_words) as url:
-        scored = json.loads(comap(*typed("eval --workdir runs/desk", "Prompting.refined_tokens = 24", upstream=url)))
+        words = typed("eval --workdir runs/desk", "Prompting.refined_tokens = 24", upstream=url)
+        scored = json.loads(comap(*words, "--split", "train"))
     assert scored["episodes"] == 8 and scored["revisions"] > 0
 
 
