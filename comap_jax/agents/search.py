@@ -10,6 +10,7 @@ from comap_jax.agents.agent import Turn
 from comap_jax.data.episode import ABSENT, Step, Text
 from comap_jax.data.lessons import AuxiliaryExample, Move, Shown
 from comap_jax.data.prompts import History, command
+from comap_jax.envs.endings import Ending
 from comap_jax.envs.protocol import Observation
 from comap_jax.world_models.beliefs import Beliefs
 
@@ -23,7 +24,7 @@ class Line:
     steps: tuple[Step, ...] = ()
     done: bool = False
     solved: bool = False
-    #: Whether each step led to new beliefs, or to a reward.
+    #: Whether each step led to new beliefs or to a reward, and did not lose the game.
     progress: tuple[bool, ...] = ()
 
     @classmethod
@@ -36,7 +37,7 @@ class Line:
 
     def after(self, step: Step, seen: Observation) -> "Line":
         step = dataclasses.replace(step, observation=self.history.prompts.observation(seen.text), reward=seen.reward)
-        progress = (*self.progress, self.beliefs.worth(seen).progress)
+        progress = (*self.progress, self.beliefs.worth(seen).progress and not Ending.of(seen).lost)
         return Line(
             self.history.after(step),
             self.beliefs.after(seen.text),

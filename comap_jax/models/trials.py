@@ -66,11 +66,11 @@ def chosen(wanted: str, use: str, platform: str, shape: Architecture, dtype: DTy
     name = wanted if wanted != "auto" else "pallas" if platform == "tpu" else "cudnn"
     if name in ("blocks", "cpu") or platform == "cpu" or platform != jax.default_backend():
         return name
-    return _tried(name, use, shape, dtype)
+    return _tried(name, use, shape, np.dtype(dtype))
 
 
 @functools.cache
-def _tried(name: str, use: str, shape: Architecture, dtype: DTypeLike) -> str:
+def _tried(name: str, use: str, shape: Architecture, dtype: np.dtype) -> str:
     try:
         error = USES[use](getattr(kernel(name), use), shape, dtype, 2 * _PAGE)
         fault = "" if error < TOLERANCE else f"it is off by {error:.0%}"

@@ -34,7 +34,7 @@ def examine(configs: list[str], bindings: list[str], stored: str | None, verb: s
     experiment, config = configuration.load(configs, bindings, stored or "", default)
     settings, imports = _read(config)
     settings |= {f"Env.{name}": value for name, value in experiment.env.options.items() if isinstance(value, str)}
-    parts = experiment.env.options.get("parts") if experiment.env.name == "mix" else {}
+    parts: Any = experiment.env.options.get("parts") if experiment.env.name == "mix" else {}
     if not (isinstance(parts, dict) and all(isinstance(part, dict) for part in parts.values())):
         envs.make("mix", parts=parts)  # It says what is wrong.
     games = [game.settings for game in Findings(settings, parts=parts).games.values()]

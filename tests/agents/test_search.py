@@ -9,8 +9,10 @@ from comap_jax.agents.mcts import Lats, Mcts
 from comap_jax.agents.react import React
 from comap_jax.agents.search import ModelScorer
 from comap_jax.agents.thoughts import ChainOfThought, SelfConsistency, TreeOfThoughts
+from comap_jax.envs.endings import Ending
 from comap_jax.errors import UserError
 from comap_jax.evaluation.metrics import agent_metrics
+from comap_jax.rollout.episodes import Actor
 from tests.parts import made
 from tests.scripted import PROMPTING, Stage, in_turn, truthful
 
@@ -121,6 +123,14 @@ def test_lats_searches_the_real_game_counts_it_and_reflects_on_failure(bench):
 )
 def test_a_verifier_replaces_only_a_draft_that_is_foreseen_to_be_futile(bench, agent, answers, action):
     assert first_step(bench, agent, in_turn(*answers)).action.text == action
+
+
+def test_a_verifier_replaces_a_draft_that_is_foreseen_to_lose_though_its_reply_is_news(bench, monkeypatch):
+    async def ending(self, slot, history, action, outcome):
+        return Ending(done=action.text == "go sink")
+
+    monkeypatch.setattr(Actor, "predict_ending", ending)
+    assert first_step(bench, Verifier("rewrite"), in_turn("go sink", "sing")).action.text == "sing"
 
 
 @pytest.mark.parametrize(("log_prob", "action"), [(-0.05, "go sink"), (-0.2, "dance")])

@@ -26,6 +26,13 @@ SMALL += [
 ]
 SMALL += ["Prompting.draft_tokens = 24"]
 UPSTREAM = "http://127.0.0.1:8001/v1"
+KNOWN_TICKETS = """
+from comap_jax.envs.helpdesk.environment import Helpdesk
+
+class Desk(Helpdesk):
+    def reset(self, task):
+        return super().reset(f"train/{int(task.partition('/')[2]) % 3}")
+"""
 
 
 def typed(beginning, *settings, upstream=UPSTREAM):
@@ -92,13 +99,14 @@ def test_logs_become_a_world_model_that_guards_an_agent(tmp_path, monkeypatch):
         system, *turns = request["messages"]
         assert system["role"] == "system" and "support desk" in system["content"] and "- route:" in system["content"]
         assert [it["role"] for it in turns] == ["user", *["assistant", "user"] * (len(turns) // 2)]
-        replies = ["lookup()", 'route({"team": "food"})', 'route({"team": "clothing"})']
+        replies = ["lookup()", 'route({"team": "electronics"})', 'route({"team": "clothing"})']
         return completion("my-model", {"role": "assistant", "content": replies[min(len(turns) // 2, 2)]})
 
     with guard.upstream(in_words) as url:
-        words = typed("eval --workdir runs/desk", "Prompting.refined_tokens = 24", upstream=url)
-        scored = json.loads(comap(*words, "--split", "train"))
-    assert scored["episodes"] == 8 and scored["revisions"] > 0
+        (tmp_path / "known.py").write_text(KNOWN_TICKETS)
+        settings = "Prompting.refined_tokens = 24", "Env.name = 'known:Desk'"
+        scored = json.loads(comap(*typed("eval --workdir runs/desk", *settings, upstream=url)))
+    assert scored["episodes"] == 8 and scored["revisions"] >= 6
 
 
 def test_an_agent_is_trained_through_its_own_code_and_runs_against_the_server(small_model, tmp_path, monkeypatch):
