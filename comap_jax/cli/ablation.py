@@ -119,6 +119,8 @@ def _jobs(arguments: argparse.Namespace, folder: epath.Path) -> list[_Job]:
     for job in jobs:
         if not _is_matched(job, experiment := job.checked()):
             _workdir(folder, job.name, job.seed).check(experiment)
+        if arguments.round not in ("latest", "best", *map(str, range(experiment.rounds.count + 1))):
+            raise UserError(f"{job.name} will have no round {arguments.round}. Give best, latest or a round's number.")
     return jobs
 
 

@@ -97,9 +97,7 @@ def build_parser() -> argparse.ArgumentParser:
     report.add_argument("--output", metavar="FILE", help="default: report.html in the one folder named")
     report.add_argument("--episodes", type=_at_least(0), metavar="N", help="test episodes to show (default: 24)")
     for sub in (ablate, report):
-        sub.add_argument(
-            "--round", choices=("latest", "best"), default="latest", help="best is by the development split"
-        )
+        sub.add_argument("--round", metavar="N|best|latest", default="latest", help="best is by the development split")
 
     sub = command(
         "plan", "Compile for a TPU slice, without one, and say whether it fits.", "a run whose config to plan"

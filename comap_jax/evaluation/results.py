@@ -25,7 +25,7 @@ _MATCHED = ("Rounds.tasks", "Rounds.epochs", "Rounds.replay")
 
 
 def result_of(workdir: Workdir, choice: str = "latest") -> Result:
-    """`choice` is "latest", or the "best" round on the development split."""
+    """`choice` is "latest", the "best" round on the development split, or a round's number."""
     if saved := _saved_in(workdir):
         return _result_of_saved(saved)
     manifest, rounds, store = workdir.manifest(), workdir.rounds(), workdir.trajectories
@@ -35,7 +35,10 @@ def result_of(workdir: Workdir, choice: str = "latest") -> Result:
         raise UserError(
             f"{workdir.path} learnt from logs, and has no agent to report on. Its summary.json has its scores."
         )
-    number = workdir.choose_round(choice) if choice == "best" else len(rounds) - 1
+    known = {"latest": len(rounds) - 1} | {str(number): number for number in range(len(rounds))}
+    if choice not in (*known, "best"):
+        raise UserError(f"{workdir.path} has no round {choice}. Give best, latest, or 0 to {len(rounds) - 1}.")
+    number = workdir.choose_round(choice) if choice == "best" else known[choice]
     metrics_log, last = MetricsLog(workdir.path, writes=False), round_name(number)
     stages, drafted = (IMITATION, *map(round_name, range(number + 1))), f"drafted_{last}"
     tokens, queries = metrics_log.spent(stages)

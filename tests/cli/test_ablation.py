@@ -121,3 +121,14 @@ def test_a_mistake_is_found_before_any_run_starts(arguments, message, tmp_path, 
     assert main(arguments) == 2
     assert message in capsys.readouterr().err
     assert not list(tmp_path.iterdir())
+
+
+def test_a_table_is_of_the_round_that_is_named(run, tmp_path, capsys):
+    def ablate(*words):
+        return main(["ablate", "--workdir", str(tmp_path), *words])
+
+    assert ablate("--runs", f"mine={run}", "--round", "0") == 0
+    first = results(tmp_path)["mine"]
+    assert first["round"] == 0 and first["outcomes"] == first["warm_up"]
+    assert ablate("--runs", f"mine={run}", "--round", "7") == ablate(*SMOKE, "--round", "7") == 2
+    assert capsys.readouterr().err.count("no round 7") == 2
