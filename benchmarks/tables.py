@@ -36,11 +36,17 @@ def mean(runs: Sequence[Result], path: str, round: int = -1) -> float:
     return statistics.fmean(functools.reduce(dict.__getitem__, path.split("."), run.rounds[round]) for run in runs)
 
 
-def comparison(variants: dict[str, list[Result]]) -> str:
-    """Success and what it cost. A column that no row has is left out."""
-    rows = [tables.cells(row)[:_LEADING_COLUMNS] for row in compare(variants)]
-    kept = [index for index, column in enumerate(zip(*rows, strict=True)) if any(column)]
+def comparison(variants: dict[str, list[Result]], *last: str) -> str:
+    """Success and what it cost, and then the columns `last`. A column that no row has is left out."""
+    rows, wanted = list(map(tables.cells, compare(variants))), (*tables.HEADINGS[:_LEADING_COLUMNS], *last)
+    columns = zip(tables.HEADINGS, *rows, strict=True)
+    kept = [index for index, (name, *cells) in enumerate(columns) if name in wanted and set(cells) - {"", "0.0"}]
     return tables.markdown([tables.HEADINGS[index] for index in kept], ([row[index] for index in kept] for row in rows))
+
+
+def difference(variants: dict[str, list[Result]], name: str) -> str:
+    """Of a variant from the first, in points and with its interval."""
+    return next(tables.cells(row)[3] for row in compare(variants) if row.variant == name)
 
 
 def against_controls(variants: dict[str, list[Result]]) -> str:
@@ -77,7 +83,7 @@ def origin(variants: dict[str, list[Result]]) -> str:
 
 def page() -> str:
     environment = jinja2.Environment(undefined=jinja2.StrictUndefined, trim_blocks=True, keep_trailing_newline=True)
-    functions = (measured, experiment, mean, comparison, against_controls, each, origin)
+    functions = (measured, experiment, mean, comparison, difference, against_controls, each, origin)
     environment.globals |= {function.__name__: function for function in functions}
     environment.filters["percent"] = "{:.1%}".format
     return environment.from_string(pathlib.Path(__file__).with_name("results.md.jinja").read_text()).render()
