@@ -8,6 +8,7 @@ from typing import Any
 from comap_jax.console import scored_apart
 from comap_jax.errors import UserError
 from comap_jax.evaluation.intervals import crossed
+from comap_jax.experiment.plan import IMITATION, round_name
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,6 +51,18 @@ class Result:
             name: fields[name] and Outcomes(**fields[name]) for name in ("outcomes", "warm_up", "without_reflection")
         }
         return cls(**{**fields, **nested})
+
+
+def splits_until(number: int) -> tuple[str, ...]:
+    """Those that a run has learnt from by the end of a round."""
+    return IMITATION, *map(round_name, range(number + 1))
+
+
+def seconds_until(number: int, metrics: Sequence[Mapping[str, Any]]) -> float:
+    """Spent on collecting and learning by the end of a round, and not on evaluation."""
+    splits = splits_until(number)
+    own = (record for record in metrics if record["stage"] in splits)
+    return sum((record.get("seconds") or 0) + (record.get("training_seconds") or 0) for record in own)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,10 +9,10 @@ from etils import epath
 from comap_jax.data.episode import Episode
 from comap_jax.envs.protocol import Language
 from comap_jax.errors import UserError
-from comap_jax.evaluation.comparison import Outcomes, Result
+from comap_jax.evaluation.comparison import Outcomes, Result, seconds_until, splits_until
 from comap_jax.evaluation.metrics import agent_metrics, world_model_metrics
 from comap_jax.evaluation.report.page import Exhibit, render
-from comap_jax.experiment.plan import IMITATION, round_name
+from comap_jax.experiment.plan import round_name
 from comap_jax.files import write_atomically
 from comap_jax.storage.metrics_log import MetricsLog
 from comap_jax.storage.saved_evaluation import SavedEvaluation
@@ -40,8 +40,8 @@ def result_of(workdir: Workdir, choice: str = "latest") -> Result:
         raise UserError(f"{workdir.path} has no round {choice}. Give best, latest, or 0 to {len(rounds) - 1}.")
     number = workdir.choose_round(choice) if choice == "best" else known[choice]
     metrics_log, last = MetricsLog(workdir.path, writes=False), round_name(number)
-    stages, drafted = (IMITATION, *map(round_name, range(number + 1))), f"drafted_{last}"
-    tokens, queries = metrics_log.spent(stages)
+    drafted = f"drafted_{last}"
+    tokens, queries = metrics_log.spent(splits_until(number))
 
     def launched(key: str) -> str:
         return ", ".join(dict.fromkeys(launch[key] for launch in manifest["revisions"] if key in launch))
@@ -55,7 +55,7 @@ def result_of(workdir: Workdir, choice: str = "latest") -> Result:
         without_reflection=_outcomes(store.episodes(drafted)) if drafted in store.splits() else None,
         training_tokens=tokens,
         expert_queries=queries,
-        seconds=round(metrics_log.total("seconds", stages) + metrics_log.total("training_seconds", stages)),
+        seconds=round(seconds_until(number, metrics_log.records())),
         commit=launched("commit"),
         hardware=launched("hardware"),
         command=workdir.command.read_text().strip() if workdir.command.exists() else "",

@@ -14,9 +14,8 @@ import jinja2
 
 from comap_jax.data.episode import UNKNOWN, Episode, Step
 from comap_jax.evaluation import tables
-from comap_jax.evaluation.comparison import Result, compare
+from comap_jax.evaluation.comparison import Result, compare, seconds_until
 from comap_jax.evaluation.report.charts import Chart, Line
-from comap_jax.experiment.plan import IMITATION, round_name
 from comap_jax.text import printable
 
 _MOST_POINTS, _MOST_EDGES, _MOST_PAIRS = 200, 40, 40_000
@@ -100,15 +99,9 @@ def _against_real_steps(label: str, runs: Sequence[Result], path: str, dashed: b
 
 
 def _against_minutes(label: str, runs: Sequence[Exhibit]) -> Line:
-    """The time spent on collecting and learning, and not on evaluation."""
-
-    def minutes(run: Exhibit, number: int) -> float:
-        stages = {IMITATION, *map(round_name, range(number + 1))}
-        own = (record for record in run.training if record["stage"] in stages)
-        return sum((record.get("seconds") or 0) + (record.get("training_seconds") or 0) for record in own) / 60
-
     def spent(number: float) -> float:
-        return statistics.fmean(minutes(run, int(number)) for run in runs if number < len(run.result.rounds))
+        reached = (run for run in runs if number < len(run.result.rounds))
+        return statistics.fmean(seconds_until(int(number), run.training) for run in reached) / 60
 
     scores = _curve("", [run.result for run in runs], "success_rate").points if runs[0].training else ()
     return Line(label, [(spent(number), score) for number, score in scores])
