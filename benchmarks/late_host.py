@@ -21,9 +21,9 @@ from comap_jax.sampling.sampler import Sampler
 
 collect, advance, delays = loop.collect, Sampler.advance, []
 
-def collect_late(run, step, state):
+def collect_late(run, step, *rest, **options):
     delays[:] = [float(sys.argv[1])] * (step.split == "round_1")
-    return collect(run, step, state)
+    return collect(run, step, *rest, **options)
 
 def advance_late(sampler):
     time.sleep(delays.pop() if delays else 0)

@@ -110,8 +110,7 @@ def _play(env: envs.Environment, task: str) -> tuple[bool, float]:
 
 
 def _run(pool: Pool, calls: list[Call]) -> list[Any]:
-    pool.submit(calls)
-    results = pool.results()
+    results = [result for replies in pool.submit(calls) for _, result in replies.result()]
     if failures := [result for result in results if isinstance(result, Failure)]:
         raise RuntimeError(failures[0].cause)
     return results

@@ -1,7 +1,9 @@
 """A game with fatal moves, whose every real step and expert query is counted."""
 
 import collections
+import os
 import random
+import time
 
 from comap_jax import envs
 
@@ -31,6 +33,7 @@ class Wires(envs.Environment):
 
     def step(self, action):
         self.calls["step"] += 1
+        time.sleep(float(os.environ.get("SECONDS_A_CUT", 0)))
         if action not in CUTS:
             return self.note() if action == "wait" else envs.Observation("Nothing happens.", CUTS)
         if action != f"cut {self.left[0]}":

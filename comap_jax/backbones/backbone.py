@@ -120,7 +120,7 @@ class Backbone:
         def moved(array: jax.Array, wanted: jax.ShapeDtypeStruct) -> jax.Array:
             array = array.astype(wanted.dtype)
             whole = array if array.is_fully_addressable else multihost_utils.process_allgather(array, tiled=True)
-            return jax.device_put(whole, wanted.sharding)
+            return jax.device_put(whole, wanted.sharding, may_alias=False)  # Training donates its own.
 
         shapes = sharding.abstract({role: of_role(role, self.sampling_shapes) for role in weights}, self.sampling_mesh)
         return jax.tree.map(moved, weights, shapes)

@@ -9,7 +9,7 @@ import platform
 import re
 import signal
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -41,25 +41,47 @@ class Hosts:
         self.count, self.index = jax.process_count(), jax.process_index()
         self.leads = self.index == 0
         self._signal, self._interruptible = 0, False
+        self._meanwhile: Iterator[bool] = iter(())
 
     def share(self, items: Sequence[T]) -> Sequence[T]:
         """This host's part of some work."""
         return items[self.index :: self.count]
 
-    def each(self, work: Callable[[], Sequence[T]]) -> list[T]:
-        """Runs `work` on every host's `share`, and puts the results back in order. A signal abandons it."""
+    def each(self, work: Callable[[], Sequence[T]], meanwhile: Iterable[int] = ()) -> list[T]:
+        """Runs `work` on every host's `share`, and puts the results back in order. A signal abandons it.
+
+        `meanwhile` is other work, in pieces that the hosts do together: at each `lend`, and what is left at the end.
+        """
+
+        def together() -> Iterator[bool]:
+            _wait_for_all()
+            for _ in meanwhile:
+                yield True
+                _wait_for_all()
 
         def interruptibly() -> Sequence[T]:
-            self._interruptible = True
+            self._meanwhile = together() if meanwhile else iter(())
             try:
-                if self._signal:
-                    raise Stopped(self._signal)
+                self._allow_stopping()
                 return work()
             finally:
                 self._interruptible = False
+                all(self._meanwhile)
 
         parts = self._everywhere(interruptibly)
         return [parts[index % self.count][index // self.count] for index in range(sum(map(len, parts)))]
+
+    def lend(self) -> bool:
+        """From within `each`'s work, does a piece of the other, if any is left."""
+        self._interruptible = False
+        did = next(self._meanwhile, False)
+        self._allow_stopping()
+        return did
+
+    def _allow_stopping(self) -> None:
+        self._interruptible = True
+        if self._signal:
+            raise Stopped(self._signal)
 
     def lead(self, work: Callable[[], T]) -> T:
         """Runs `work` on the first host while the others wait, so that none reads the workdir as it changes."""
@@ -113,6 +135,7 @@ class Hosts:
 
 def _wait_for_all() -> None:
     """Hosts may come hours apart, and a collective has time limits that the coordination service has not."""
-    import orbax.checkpoint as ocp  # It is slow to import, and one host never comes here.
+    if jax.process_count() > 1:
+        import orbax.checkpoint as ocp  # It is slow to import.
 
-    ocp.multihost.get_barrier_sync_fn()(key=f"comap_{next(_MEETINGS)}", timeout_ms=_WEEK_MS)
+        ocp.multihost.get_barrier_sync_fn()(key=f"comap_{next(_MEETINGS)}", timeout_ms=_WEEK_MS)

@@ -1,6 +1,5 @@
 """Runs environments in worker processes, so that they step while the accelerator samples."""
 
-import collections
 import contextlib
 import functools
 import io
@@ -10,12 +9,11 @@ import os
 import signal
 import subprocess
 import sys
-import threading
 import time
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent import futures
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import cloudpickle
 import psutil
@@ -24,7 +22,7 @@ from comap_jax.envs.protocol import Environment
 from comap_jax.envs.worker import Call, Failure, Slots
 from comap_jax.errors import UserError
 
-__all__ = ["Call", "Failure", "Pool"]
+__all__ = ["Call", "Failure", "Pool", "Replies"]
 
 # A new interpreter, unlike multiprocessing's start methods, neither inherits JAX nor runs `__main__` again.
 _BOOT = (
@@ -32,97 +30,68 @@ _BOOT = (
     "from comap_jax.envs.worker import serve; serve(int(sys.argv[1]), int(sys.argv[2]))"
 )
 _SECONDS_TO_CLOSE = 2.0
-
-
-class _Share(NamedTuple):
-    """The calls that one worker was sent together."""
-
-    calls: list[Call]
-    reply: futures.Future[list[Any]]
-    deadline: float
+#: Calls that take longer than this on average are worth doing something else during.
+_SLOW_SECONDS = 0.02
+#: Each call that a worker was sent, with its result. One that failed has a `Failure`, or else a `UserError`.
+Replies = futures.Future[list[tuple[Call, Any]]]
 
 
 class Pool:
-    """Slot `i` is one long-lived environment in worker `i % workers`. With no workers, it is in this process.
+    """Slot `i` is one long-lived environment in worker `i % workers`. With no workers, it is in this process. With
+    None there is one, until `spread` finds that it mostly waits.
 
     A worker that dies, takes over `timeout` seconds for its part of a batch, or ends it holding over `memory_gb`
     (by default, half of the host's), is counted in `replaced`.
     """
 
     def __init__(
-        self, make_env: Callable[[], Environment], workers: int, timeout: float = 120.0, memory_gb: float | None = None
+        self,
+        make_env: Callable[[], Environment],
+        workers: int | None,
+        timeout: float = 120.0,
+        memory_gb: float | None = None,
     ) -> None:
-        if workers < 0 or timeout <= 0:
+        if (workers or 0) < 0 or timeout <= 0:
             raise UserError(f"A pool needs workers >= 0 and timeout > 0, not {workers} and {timeout}.")
-        self.replaced = 0
-        self._timeout = timeout
-        self._memory = memory_gb * 1e9 if memory_gb else psutil.virtual_memory().total / 2
-        self._local = Slots(make_env)
-        self._factory = _pickle_factory(make_env) if workers else b""
-        self._workers = [_Worker(self._factory) for _ in range(workers)]
-        self._batch: list[Call] | None = None
-        #: By worker, the calls that it has yet to be sent, and those that it is running.
-        self._queued: dict[int, list[Call]] = {}
-        self._running: dict[int, _Share] = {}
-        self._closed = False
+        memory = memory_gb * 1e9 if memory_gb else psutil.virtual_memory().total / 2
+        self._local, self._spreads = Slots(make_env), workers is None
+        self._hire = functools.partial(_Worker, _pickle_factory(make_env) if workers != 0 else b"", timeout, memory)
+        self._workers = [self._hire() for _ in range(1 if workers is None else workers)]
 
-    def submit(self, calls: Sequence[Call]) -> None:
-        """Starts a batch and returns at once. Calls on one slot run in order."""
-        if self._batch is not None:
-            raise RuntimeError("Take the last batch's results first.")
-        self.offer(calls)
-        self._batch = list(calls)
+    @property
+    def replaced(self) -> int:
+        return sum(worker.replaced for worker in self._workers)
 
-    def results(self) -> list[Any]:
-        """Waits for the batch. A call that failed gives a `Failure`, except that a `UserError` is raised."""
-        if self._batch is None:
-            raise RuntimeError("No batch has been submitted.")
-        by_slot = collections.defaultdict[int, collections.deque[Any]](collections.deque)
-        while self._queued or self._running:
-            for call, result in self._arrived(wait=True):
-                by_slot[call.slot].append(result)
-        batch, self._batch = self._batch, None
-        return [_unless_a_mistake(by_slot[call.slot].popleft()) for call in batch]
+    @property
+    def is_slow(self) -> bool:
+        return sum(it.seconds - _SLOW_SECONDS * it.calls for it in self._workers) > 0
 
-    def offer(self, calls: Sequence[Call]) -> None:
-        """In place of `submit`: each call starts as soon as its own worker is free, whatever the others are doing."""
-        if self._closed:
-            raise RuntimeError("The pool is closed.")
-        for call in calls:
-            self._queued.setdefault(call.slot % max(len(self._workers), 1), []).append(call)
-        idle = [index for index in self._queued if self._workers and index not in self._running]
-        shares = {index: self._queued.pop(index) for index in idle}
-        for index, message in [(index, _pickle(share)) for index, share in shares.items()]:
-            reply = self._workers[index].ask(message)
-            self._running[index] = _Share(shares[index], reply, time.monotonic() + self._timeout)
+    def spread(self, slots: int) -> None:
+        """Gives each slot of a game that waits, as on a server, a worker of its own, as far as half of the free memory
+        goes. No episode may be running. Where a slot is makes no difference to what is played in it."""
+        if self._spreads and self.is_slow:
+            (first,) = self._workers
+            worked, held = first.family()
+            if first.seconds > 4 * worked:
+                count = min(slots, psutil.virtual_memory().available // (2 * held))
+                self._workers, self._spreads = [first, *(self._hire() for _ in range(count - 1))], False
 
-    def arrived(self, wait: bool) -> list[tuple[Call, Any]]:
-        """The offered calls that have ended, each with its result. With `wait`, there is at least one."""
-        return [(call, _unless_a_mistake(result)) for call, result in self._arrived(wait)]
-
-    def _arrived(self, wait: bool) -> list[tuple[Call, Any]]:
+    def submit(self, calls: Sequence[Call]) -> list[Replies]:
+        """Returns at once. Each worker runs its part of these after whatever it was sent before."""
         if not self._workers:
-            return [(call, self._local.run(call)) for call in self._queued.pop(0, ())]
-        if wait and self._running:
-            patience = min(share.deadline for share in self._running.values()) - time.monotonic()
-            replies = [share.reply for share in self._running.values()]
-            futures.wait(replies, max(0.0, patience), futures.FIRST_COMPLETED)
-        now, ended = time.monotonic(), list[tuple[Call, Any]]()
-        for index, share in list(self._running.items()):
-            if share.reply.done() or now >= share.deadline:
-                ended += zip(share.calls, self._collect(index, self._running.pop(index).reply), strict=False)
-        self.offer(())
-        return ended
+            (replies := Replies()).set_result([(call, self._local.run(call)) for call in calls])
+            return [replies]
+        shares: dict[_Worker, list[Call]] = {}
+        for call in calls:
+            shares.setdefault(self._workers[call.slot % len(self._workers)], []).append(call)
+        return [worker.ask(share) for worker, share in shares.items()]
 
     def close(self) -> None:
         """Lets idle workers close their environments, and kills the rest."""
-        self._closed = True
         idle = [worker for worker in self._workers if worker.hang_up()]
         deadline = time.monotonic() + _SECONDS_TO_CLOSE
-        while self._workers:
-            worker = self._workers.pop()
-            worker.stop(max(0.0, deadline - time.monotonic()) if worker in idle else 0.0)
-        self._batch, self._queued, self._running = None, {}, {}
+        for worker in self._workers:
+            worker.close(max(0.0, deadline - time.monotonic()) if worker in idle else 0.0)
         self._local.close()
 
     def __enter__(self) -> Self:
@@ -131,25 +100,46 @@ class Pool:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _collect(self, index: int, reply: futures.Future[list[Any]]) -> Iterator[Any]:
-        late, held = not reply.done(), self._workers[index].memory()
-        if not late and held <= self._memory and not isinstance(reply.exception(), EOFError | OSError):
-            # A job that could not be loaded is answered with one error for all its calls.
-            return itertools.cycle([Failure.of(error)] if (error := reply.exception()) else reply.result())
-        status = self._workers[index].stop()
-        self._workers[index] = _Worker(self._factory)
-        self.replaced += 1
-        fate = f"timed out after {self._timeout:g} s" if late else f"died with status {status}"
-        if held > self._memory:
-            fate = f"held {held / 1e9:.1f} GB, which is over its limit of {self._memory / 1e9:.1f}"
-        return itertools.repeat(Failure(f"The worker {fate}."))
-
 
 class _Worker:
-    """A process, and a thread that talks to it so that a full pipe never blocks the caller."""
+    """A process, and a thread that talks to it and starts another if it is lost."""
 
-    def __init__(self, factory: bytes) -> None:
-        self._factory = factory
+    def __init__(self, factory: bytes, timeout: float, memory: float) -> None:
+        self._factory, self._timeout, self._memory = factory, timeout, memory
+        self._thread = futures.ThreadPoolExecutor(1)
+        self._latest: Replies | None = None
+        self._closing, self.replaced = False, 0
+        self._start()
+
+    def ask(self, calls: list[Call]) -> Replies:
+        self._latest = self._thread.submit(self._exchange, calls, _pickle(calls))
+        return self._latest
+
+    def family(self) -> tuple[float, int]:
+        """The seconds of computing and the memory that its calls have cost, with any browser or JVM that it started."""
+        worked, held = self._worked, self._held()
+        with contextlib.suppress(psutil.Error):
+            for child in psutil.Process(self._process.pid).children(recursive=True):
+                worked, held = worked + sum(child.cpu_times()[:2]), held + child.memory_info().rss
+        return worked, max(held, 1)
+
+    def hang_up(self) -> bool:
+        """Tells the worker to finish, if it is idle."""
+        self._closing = True
+        if idle := self._latest is None or self._latest.done():
+            self._connection.close()
+        return idle
+
+    def close(self, patience: float) -> None:
+        self._thread.shutdown(wait=False, cancel_futures=True)
+        self._stop(patience)
+        self._thread.shutdown()
+        self._connection.close()
+        self._lifeline.close()
+
+    def _start(self) -> None:
+        #: How many calls the process has run, the time that they took, and how much of that it was computing.
+        self.calls, self.seconds, self._worked = 0, 0.0, 0.0
         self._connection, channel = multiprocessing.Pipe()
         lifeline, self._lifeline = multiprocessing.Pipe(duplex=False)
         with channel, lifeline:
@@ -163,49 +153,43 @@ class _Worker:
                 # Importing a user's module may import JAX, which must leave the accelerator to the parent.
                 env={**os.environ, "JAX_PLATFORMS": "cpu"},
             )
-        self._reply: futures.Future[list[Any]] | None = None
 
-    def ask(self, calls: bytes) -> futures.Future[list[Any]]:
-        self._reply = futures.Future()
-        threading.Thread(target=self._exchange, args=(calls, self._reply), daemon=True).start()
-        return self._reply
-
-    def memory(self) -> int:
-        try:
-            return psutil.Process(self._process.pid).memory_info().rss
-        except psutil.Error:
-            return 0
-
-    def hang_up(self) -> bool:
-        """Tells the worker to finish, if it is idle."""
-        if idle := self._reply is None or self._reply.done():
-            self._connection.close()
-        return idle
-
-    def stop(self, patience: float = 0.0) -> int:
+    def _stop(self, patience: float = 0.0) -> int:
         """Ends the process and returns its exit status."""
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(patience)
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self._process.pid, signal.SIGKILL)
-        status = self._process.wait()
-        futures.wait([self._reply] if self._reply else [], _SECONDS_TO_CLOSE)
-        self._connection.close()
-        self._lifeline.close()
-        return status
+        return self._process.wait()
 
-    def _exchange(self, calls: bytes, reply: futures.Future[list[Any]]) -> None:
+    def _held(self) -> int:
         try:
-            self._connection.send((self._factory, calls))
-            reply.set_result(self._connection.recv())
-        except Exception as error:
-            reply.set_exception(error)
+            return psutil.Process(self._process.pid).memory_info().rss
+        except psutil.Error:
+            return 0
 
+    def _exchange(self, calls: list[Call], message: bytes) -> list[tuple[Call, Any]]:
+        try:
+            self._connection.send((self._factory, message))
+            if not self._connection.poll(self._timeout):
+                return self._lost(calls, f"timed out after {self._timeout:g} s")
+            results, self.seconds, self._worked = self._connection.recv()
+        except (EOFError, OSError):
+            return self._lost(calls)
+        except Exception as error:  # A result could not be loaded here.
+            return [(call, Failure.of(error)) for call in calls]
+        if (held := self._held()) > self._memory:
+            return self._lost(calls, f"held {held / 1e9:.1f} GB, over its limit of {self._memory / 1e9:.1f}")
+        self.calls += len(calls)
+        # A job that could not be loaded is answered with one error for all its calls.
+        return list(zip(calls, itertools.cycle(results)))
 
-def _unless_a_mistake(result: Any) -> Any:
-    if isinstance(result, UserError):
-        raise result
-    return result
+    def _lost(self, calls: list[Call], fate: str = "") -> list[tuple[Call, Any]]:
+        status = self._stop()
+        if not self._closing:
+            self.replaced += 1
+            self._start()
+        return [(call, Failure(f"The worker {fate or f'died with status {status}'}.")) for call in calls]
 
 
 def _pickle_factory(make_env: Callable[[], Environment]) -> bytes:

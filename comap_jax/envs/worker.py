@@ -6,6 +6,7 @@ import os
 import pickle
 import signal
 import threading
+import time
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
@@ -41,13 +42,19 @@ class Slots:
     def __init__(self, make_env: Callable[[], Environment]) -> None:
         self._make_env = make_env
         self._envs: dict[int, Environment] = {}
+        #: The time that calls have taken, and how much of that this process was computing.
+        self.seconds = self.worked = 0.0
 
     def run(self, call: Call) -> Any:
         """The call's result, a `Failure`, or a `UserError` for the pool to raise."""
         try:
             if call.slot not in self._envs:
                 self._envs[call.slot] = _guard(self._make_env())
-            return call.function(self._envs[call.slot], *call.args)
+            began, worked = time.monotonic(), time.process_time()
+            result = call.function(self._envs[call.slot], *call.args)
+            self.seconds += time.monotonic() - began
+            self.worked += time.process_time() - worked
+            return result
         except UserError as error:
             return passing_fault(error) or UserError(str(error))
         except Exception as error:
@@ -111,7 +118,7 @@ def serve(channel: int, lifeline: int) -> None:
                 results = [slots.run(call) for call in pickle.loads(calls)]
             except Exception as error:
                 results = [UserError(f"A worker cannot load its job ({Failure.of(error).cause}). Use workers=0.")]
-            connection.send_bytes(_pickle(results))
+            connection.send_bytes(_pickle(results, *((slots.seconds, slots.worked) if slots else (0, 0))))
     if slots:
         slots.close()
 
@@ -122,11 +129,11 @@ def _die_with_parent(lifeline: int) -> None:
     os.killpg(os.getpid(), signal.SIGKILL)  # The pool makes each worker the leader of its own group.
 
 
-def _pickle(results: Sequence[Any]) -> bytes:
+def _pickle(results: Sequence[Any], *times: float) -> bytes:
     try:
-        return cloudpickle.dumps(results)
+        return cloudpickle.dumps((results, *times))
     except Exception:
-        return cloudpickle.dumps([_sendable(result) for result in results])
+        return cloudpickle.dumps(([_sendable(result) for result in results], *times))
 
 
 def _sendable(result: Any) -> Any:

@@ -1,6 +1,7 @@
 """The steps of a run: where each one's episodes come from, and what learns from them."""
 
 import dataclasses
+from typing import Any
 
 from comap_jax.experiment.settings import Experiment
 from comap_jax.models.roles import WORLD_MODEL
@@ -38,6 +39,8 @@ class RunStep:
     of: int = 1
     #: The part of the learning rate's schedule that it covers.
     span: tuple[float, float] = (0.0, 1.0)
+    #: Its episodes are played while the step before is learnt, by the weights that this began with.
+    lags: bool = False
     #: Its episodes are the expert's, or a file's.
     imitates: bool = False
     #: The warm-up's labels are all the expert's, so it reads no reward.
@@ -100,5 +103,7 @@ def plan(experiment: Experiment, warms_up: bool = True) -> list[RunStep]:
         before, length = (0, 1) if experiment.optimizer.restarts else (number - 1, rounds.count)
         for index in range(rounds.steps):
             start, stop = ((before + (index + end) / rounds.steps) / length for end in (0, 1))
-            steps.append(dataclasses.replace(first, number=first.number + index, index=index, span=(start, stop)))
+            place: dict[str, Any] = {"number": first.number + index, "index": index, "span": (start, stop)}
+            lags = experiment.lags and index > 0 and bool(objective.learners)
+            steps.append(dataclasses.replace(first, **place, lags=lags))
     return steps

@@ -24,7 +24,8 @@ class Env:
     test_split: str = "test"
     #: With None, the environment's own `step_limit`.
     max_steps: Count | None = None
-    workers: Annotated[int, Within(0, 1024)] = 1
+    #: The processes that step the game. With None there is one, or one for each episode in flight if steps wait.
+    workers: Annotated[int, Within(0, 1024)] | None = None
     #: With False, a slow environment holds up only its own worker, and a run no longer repeats bit for bit.
     in_order: bool = True
     timeout: float = 300.0
@@ -76,6 +77,8 @@ class Rounds:
     #: A run has `count` rounds of `steps` steps, and is evaluated after each round.
     count: Annotated[int, Within(0, 2000)] = 3
     steps: Count = 1
+    #: With 1, each step of a round is learnt while the next is played, whose episodes are so one step stale.
+    lag: Annotated[int, Within(0, 1)] = 1
     #: Each step plays this many tasks, `group_size` times each, and learns from them `epochs` times over.
     tasks: Count = 256
     group_size: Annotated[int, Within(1, 4096)] = 4

@@ -76,6 +76,11 @@ class Experiment:
         return self.env.name == LOGS
 
     @property
+    def lags(self) -> bool:
+        """The paper's recipe is on-policy, and its teacher samples too."""
+        return self.rounds.lag > 0 and self.rounds.steps > 1 and not (self.rounds.imitate or self.paper)
+
+    @property
     def warmup_split(self) -> str:
         return self.warmup.split or self.env.train_split
 

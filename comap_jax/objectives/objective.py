@@ -126,7 +126,8 @@ def summed_losses(
 ) -> dict[str, Sums]:
     """Each term's loss and statistics, summed over its targets. One pass scores every term, and one each teacher.
 
-    Given the `behaviour` weights that sampled the rows, a ratio is to their log-probabilities and not the sampler's.
+    Given the `behaviour` weights that the step began with, a ratio is to their log-probabilities, and the gap to the
+    sampler's, from rounding or from lag, is corrected for.
     """
     exact = any(term.needs_exact_probabilities for term in terms)
     hidden = _read(model, backbone | weights, rows.trees, {} if exact else {"dropout": dropout_key})

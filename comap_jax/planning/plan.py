@@ -59,7 +59,7 @@ class Estimator:
     def step_call(self, objective: Objective) -> tuple[Call, list[Batch], float]:
         """A train step with its arguments, batches for it, and the decisions in one."""
         backbone, mesh = self.backbone, self.backbone.mesh
-        trainer = Trainer(backbone.models, objective, self.experiment.optimizer.build())
+        trainer = Trainer(backbone.models, objective, self.experiment.optimizer.build(), self.experiment.lags)
         state, frozen = trainer.state_shapes(backbone.shapes), sharding.abstract(backbone.frozen_shapes, mesh)
         batches, decisions = workload.batches(
             self.experiment, objective, self.sizes, self.prompts, sharding.row_shards(mesh)
@@ -114,7 +114,9 @@ class Estimator:
         for phase in phases:
             compiled, state, batches, decisions = self.step(objectives[phase])
             memory[phase] = resident | {"state": state, "scratch": compiled.scratch}
-        memory["sampling"] = resident | {"state": state} | self.sampling_memory()
+        memory["sampling"] = resident | {"state": state} | (sampling := self.sampling_memory())
+        if experiment.lags and "rounds" in memory:
+            memory["rounds"] |= {"sampler": sampling["weights"] + sampling["caches"]}
 
         peak = max(sum(parts.values()) for parts in memory.values())
         result = {
@@ -185,6 +187,7 @@ class Estimator:
                 'set Model.rematerialise = "layers"': model.rematerialise != "layers",
                 "set Packing.micro_batch_rows = 1": packing.micro_batch_rows > 1,
                 f"lower Packing.row_length towards {context}": packing.row_length > context,
+                "set Rounds.lag = 0": experiment.lags,
                 "set Mesh.fsdp = -1": experiment.mesh.fsdp != -1,
                 "set Model.lora = @Lora()": model.pretrained and not model.lora,
                 "choose a larger slice": True,

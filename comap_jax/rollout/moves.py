@@ -21,6 +21,10 @@ def step(env: Environment, action: str) -> Observation:
     return env.step(action)
 
 
+def try_a_step(env: Environment, task: str) -> None:
+    env.step(next(iter(reset(env, task).admissible), ""))
+
+
 def ask_expert(env: Environment) -> str:
     return env.expert()
 

@@ -7,10 +7,11 @@ import collections
 import dataclasses
 import time
 import types
-from collections.abc import Callable, Coroutine, Generator, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Generator, Iterable, Mapping, Sequence
+from concurrent import futures
 from typing import Any, Protocol, TypeVar
 
-from comap_jax.envs.pool import Call, Failure, Pool
+from comap_jax.envs.pool import Call, Failure, Pool, Replies
 from comap_jax.errors import UserError
 from comap_jax.models.tokenizer import Tokens
 from comap_jax.sampling.requests import Completion, Request
@@ -64,52 +65,66 @@ class _Running:
     attempt: int
 
 
-class _InOrder:
-    """One batch of calls is in flight at a time, so its slowest environment holds up the rest."""
+class _Playing:
+    """The calls that the pool has been sent and has yet to answer, in batches, oldest first."""
 
-    def __init__(self, pool: Pool) -> None:
-        self._pool, self._waiting, self._in_flight = pool, list[Call](), list[Call]()
+    def __init__(self, pool: Pool, meanwhile: Callable[[], bool]) -> None:
+        self._pool, self._meanwhile, self._batches = pool, meanwhile, list[list[Replies]]()
+        self.count, self.seconds_lent = 0, 0.0
 
-    def exchange(self, calls: list[Call], load: float) -> list[tuple[Call, Any]]:
-        """Environments step while the sampler works. Their replies are fetched once it runs short of work."""
-        self._waiting += calls
-        if just_sent := bool(self._waiting) and not self._in_flight:
-            self._in_flight, self._waiting = self._waiting, []
-            self._pool.submit(self._in_flight)
-        if not self._in_flight or load >= 1 or (load > 0 and just_sent):
-            return []
-        answered, self._in_flight = self._in_flight, []
-        return list(zip(answered, self._pool.results(), strict=True))
+    def send(self, calls: list[Call]) -> None:
+        self._batches += [self._pool.submit(calls)] if calls else []
+        self.count += len(calls)
 
+    def oldest(self) -> list[tuple[int, Any]]:
+        self._wait(self._batches[0], all)
+        return self._taken(self._batches.pop(0))
 
-class _AsTheyCome:
-    """Replies are taken when they arrive, so which requests share a batch depends on the clock."""
+    def arrived(self, wait: bool) -> list[tuple[int, Any]]:
+        sent = [replies for batch in self._batches for replies in batch]
+        if wait:
+            self._wait(sent, any)
+        done, waiting = futures.wait(sent, timeout=0)
+        self._batches = [list(waiting)]
+        return self._taken(done)
 
-    def __init__(self, pool: Pool) -> None:
-        self._pool = pool
+    def _wait(self, sent: list[Replies], enough: Callable[[Iterable[bool]], bool]) -> None:
+        began = time.perf_counter()
+        while self._pool.is_slow and not enough(replies.done() for replies in sent) and self._meanwhile():
+            pass
+        self.seconds_lent += time.perf_counter() - began
+        futures.wait(sent, return_when=futures.ALL_COMPLETED if enough is all else futures.FIRST_COMPLETED)
 
-    def exchange(self, calls: list[Call], load: float) -> list[tuple[Call, Any]]:
-        self._pool.offer(calls)
-        return self._pool.arrived(wait=not load)
+    def _taken(self, done: Iterable[Replies]) -> list[tuple[int, Any]]:
+        """By slot, so that it makes no difference which worker has which."""
+        results = sorted((call.slot, result) for replies in done for call, result in replies.result())
+        self.count -= len(results)
+        return results
 
 
 class Scheduler:
     """A finished job's slot goes to the next job. One whose environment fails starts again."""
 
     def __init__(self, samplers: Mapping[str, Server], pool: Pool, slots: int, in_order: bool = True) -> None:
-        self.samplers, self._pool, self._slots = samplers, pool, slots
-        self._environments = _InOrder if in_order else _AsTheyCome
+        self.samplers, self._pool, self._slots, self._in_order = samplers, pool, slots, in_order
         #: Seconds spent in all, sampling and waiting on environments, and counts of restarted jobs and lost workers.
         self.usage: collections.defaultdict[str, float] = collections.defaultdict(float)
 
-    def run(self, jobs: Sequence[Job[T]], on_finish: Callable[[], None] = lambda: None) -> list[T]:
-        """Every job's result, in the order of `jobs`."""
+    def run(
+        self,
+        jobs: Sequence[Job[T]],
+        on_finish: Callable[[], None] = lambda: None,
+        meanwhile: Callable[[], bool] = lambda: False,
+    ) -> list[T]:
+        """Every job's result, in the order of `jobs`. In place of waiting for a slow game it calls `meanwhile`, which
+        does a piece of other work if it has any, and says so."""
+        self._pool.spread(self._slots)
         started, replaced = time.perf_counter(), self._pool.replaced
         unstarted = iter(range(len(jobs)))
         running: dict[int, _Running] = {}
         results: dict[int, T] = {}
         calls: list[Call] = []
-        environments = self._environments(self._pool)
+        playing = _Playing(self._pool, meanwhile)
         ready: collections.deque[tuple[int, Any]] = collections.deque()
 
         def start(slot: int, index: int | None, attempt: int = 1) -> None:
@@ -120,6 +135,8 @@ class Scheduler:
 
         def resume(slot: int, value: Any) -> None:
             job = running[slot]
+            if isinstance(value, UserError):
+                raise value
             if isinstance(value, Failure):
                 if job.attempt == _ATTEMPTS:
                     raise UserError(f"The environment failed {_ATTEMPTS} times in one episode: {value.cause}")
@@ -142,14 +159,20 @@ class Scheduler:
             load, sampler = max(
                 ((s.load, s) for s in self.samplers.values()), key=lambda pair: pair[0], default=(0, None)
             )
-            replies, calls = environments.exchange(calls, load), []
-            ready += ((call.slot, reply) for call, reply in replies)
-            exchanged = time.perf_counter()
+            playing.send(calls)
+            # Waiting fills the sampler's lanes if the game is quick. If it is slow, it must be done seldom.
+            starved = load < 1 and not calls and 2 * playing.count >= len(running)
+            if playing.count and not self._in_order:
+                ready += playing.arrived(wait=not load)
+            elif playing.count and (starved or not load):
+                ready += playing.oldest()
+            exchanged, calls = time.perf_counter(), []
             self.usage["environment_seconds"] += exchanged - began
-            if sampler and load > 0 and not replies:
+            if sampler and load > 0 and not ready:
                 ready += sampler.advance()
                 self.usage["sampling_seconds"] += time.perf_counter() - exchanged
         if self._pool.replaced > replaced:
             self.usage["replaced_workers"] += self._pool.replaced - replaced
-        self.usage["seconds"] += time.perf_counter() - started
+        self.usage["environment_seconds"] -= playing.seconds_lent
+        self.usage["seconds"] += time.perf_counter() - started - playing.seconds_lent
         return [results[index] for index in range(len(jobs))]

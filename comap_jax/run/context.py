@@ -9,10 +9,11 @@ from comap_jax import envs
 from comap_jax.agents.policy import Decoding
 from comap_jax.backbones.backbone import Backbone
 from comap_jax.data.prompts import Prompts
-from comap_jax.envs.pool import Pool
+from comap_jax.envs.pool import Call, Pool
 from comap_jax.errors import UserError
 from comap_jax.experiment.settings import Experiment
 from comap_jax.models.roles import Weights
+from comap_jax.rollout import moves
 from comap_jax.rollout.episodes import Actor, Memories
 from comap_jax.rollout.scheduler import Scheduler
 from comap_jax.rollout.tasks import Splits
@@ -47,6 +48,7 @@ class RolloutContext(contextlib.AbstractContextManager["RolloutContext"]):
             return env
 
         self._pool = Pool(limited, settings.workers, settings.timeout)
+        self._is_timed = settings.workers is not None or experiment.of_logs
 
     def __enter__(self) -> Self:
         return self
@@ -54,6 +56,10 @@ class RolloutContext(contextlib.AbstractContextManager["RolloutContext"]):
     def __exit__(self, *exception: object) -> None:
         self._pool.close()
         self.env.close()
+
+    @property
+    def is_slow(self) -> bool:
+        return self._pool.is_slow
 
     def training_tasks(self, warming_up: bool = False) -> Sequence[str]:
         """Each as often as it is to be drawn."""
@@ -64,6 +70,11 @@ class RolloutContext(contextlib.AbstractContextManager["RolloutContext"]):
         self, backbone: Backbone | None = None, weights: Weights | None = None, longer_by: int = 0
     ) -> Scheduler:
         """A scheduler with empty caches, that samples from `weights`, or only steps environments."""
+        if not self._is_timed:  # The pool has to see a step, or a slow game's first episodes would share one worker.
+            self._is_timed = True
+            with contextlib.suppress(UserError):
+                for task in self.env.tasks(self.experiment.env.train_split)[:1]:
+                    self._pool.submit([Call(0, moves.try_a_step, (task,))])[0].result()
         batching, length = self.experiment.batching, self.experiment.prompting.sampling_length + longer_by
         samplers = backbone.samplers(weights, batching, length) if backbone and weights else {}
         return Scheduler(samplers, self._pool, batching.slots, self.experiment.env.in_order)

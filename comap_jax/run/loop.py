@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import time
 
 from comap_jax.errors import Stopped
@@ -30,18 +31,22 @@ def finish(run: OpenRun) -> None:
         if (number := len(run.workdir.rounds())) in run.workdir.checkpoints.rounds():
             evaluate(run, number, learner.state)
 
-        for step in run.plan[learner.steps :]:
+        shards = 0
+        for step, following in itertools.zip_longest(steps := run.plan[learner.steps :], steps[1:]):
             if monitor.has_learnt_all(run, step):
                 break
             began = time.monotonic()
             try:
-                shards = collect(run, step, learner.state)
+                if not (shards and step.lags):
+                    shards = collect(run, step, learner.state)
                 _remember(run, step, learner)
+                updates = monitor.recorded(run, step, learner.begin(step, shards), began)
+                if following and following.lags:
+                    collect(run, following, learner.state, meanwhile=updates)
+                all(updates)
             except Stopped:
                 learner.save()
                 raise
-            learner.update(step, shards)
-            monitor.record(run, step, time.monotonic() - began)
 
             if step.ends_split:
                 learner.save(step.split)

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from comap_jax.errors import UserError
@@ -27,7 +27,10 @@ class Cadence:
         return due
 
 
-def record(run: OpenRun, step: RunStep, seconds: float) -> None:
+def recorded(run: OpenRun, step: RunStep, learning: Iterator[int], began: float) -> Iterator[int]:
+    """The step's updates, which are followed by its line of the log."""
+    yield from learning
+    seconds = time.monotonic() - began
     shards, updates = (run.log.of_step(event, step.number) for event in ("collect", "train"))
     idle = step.objective.has(PolicyGradient) and not any(it.get(name) for it in shards for name in _LESSONS)
     figures = step_metrics(shards, updates) | ({"entropy": None} if step.imitates else {})

@@ -42,7 +42,8 @@ class OpenRun:
     def trainer(self, objective: Objective) -> Trainer:
         """Steps with one objective share a compiled program."""
         if objective not in self._trainers:
-            self._trainers[objective] = Trainer(self.backbone.models, objective, self.experiment.optimizer.build())
+            optimizer, lags = self.experiment.optimizer.build(), self.experiment.lags
+            self._trainers[objective] = Trainer(self.backbone.models, objective, optimizer, lags)
         return self._trainers[objective]
 
     def actor(self, number: int) -> Actor:

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from comap_jax.agents.warmup import WarmupAgent
@@ -29,12 +29,15 @@ from comap_jax.world_models.protocol import Remembers
 from comap_jax.world_models.trained import TrainedWorldModel
 
 
-def collect(run: OpenRun, step: RunStep, state: TrainState) -> int:
-    """Writes the step's shards that are missing, sampling from `state`. Returns how many shards it has."""
+def collect(run: OpenRun, step: RunStep, state: TrainState, meanwhile: Iterable[int] = ()) -> int:
+    """Writes the step's shards that are missing, sampling from `state`. Returns how many shards it has.
+
+    The updates in `meanwhile` are made while the sampler would wait for the game.
+    """
     store, hosts = run.workdir.trajectories, run.hosts
     if step.split in store.splits():
         return len(store.splits()[step.split]) // step.of
-    weights = {} if step.imitates else run.backbone.on_this_host(state.weights)
+    weights = {} if step.imitates else run.backbone.on_this_host(state.behaviour if step.lags else state.weights)
     if weights and _asks_the_teacher(step, run.experiment):
         weights[TEACHER] = run.teacher(step.objective, state) or weights_of(WORLD_MODEL, weights)
     shards = _Shards(run, step)
@@ -44,13 +47,14 @@ def collect(run: OpenRun, step: RunStep, state: TrainState) -> int:
             advance(shards.episodes // shards.count)
             return shards.describe(index, store.read(path))
         scheduler = run.context.scheduler(run.backbone, weights)
-        episodes, stamp = shards.play(index, lambda jobs: scheduler.run(jobs, advance)), step.number - 1
+        episodes = shards.play(index, lambda jobs: scheduler.run(jobs, advance, hosts.lend))
+        stamp = step.number - 1 - step.lags
         store.write(path, [dataclasses.replace(it, weights_step=stamp) for it in episodes] if weights else episodes)
         report = shards.describe(index, episodes)
         return report | sampling_speed(scheduler, report["decisions"])
 
     with run.console.progress(f"{step.split}: collect", shards.episodes // hosts.count, step.of == 1) as advance:
-        reports = hosts.each(lambda: list(map(write_shard, hosts.share(range(shards.count)))))
+        reports = hosts.each(lambda: list(map(write_shard, hosts.share(range(shards.count)))), meanwhile)
     for index, report in enumerate(reports):
         run.log.record("collect", step.split, step.number, index, report)
     if step.ends_split:

@@ -59,16 +59,22 @@ class Learner:
             checkpoints.wait()
         self._saved = place
 
-    def update(self, step: RunStep, shards: int) -> None:
-        """`shards` is how many each step of its split has."""
+    def begin(self, step: RunStep, shards: int) -> Iterator[int]:
+        """The step's updates, each made as it is asked for. `shards` is how many each step of its split has."""
         self._imagined += _imagined_in(self._run.log.of_step("collect", step.number))
         if step.objective.learners:
+            self._prepare(step)
+            self.state = self._run.trainer(step.objective).begun(self.state if self._updates else self.state.ended())
+        return self._updates_of(step, shards)
+
+    def _updates_of(self, step: RunStep, shards: int) -> Iterator[int]:
+        run = self._run
+        if step.objective.learners:
             step = dataclasses.replace(step, imagined_replay=min(step.imagined_replay, 2 * self._imagined))
-            dataset = self._dataset(step, shards, self._run.seed(step))
-            with self._run.console.progress(f"{step.split}: train", dataset.total, announce=step.of == 1) as advance:
-                self._prepare(step)
-                self._learn(step, dataset, advance)
-        self.state, self.steps, self._updates = self.state.ended(), step.number, 0
+            dataset = self._dataset(step, shards, run.seed(step))
+            with run.console.progress(f"{step.split}: train", dataset.total, announce=step.of == 1) as advance:
+                yield from self._learn(step, dataset, advance)
+        self.state, self.steps, self._updates = self.state.ended() if step.ends_split else self.state, step.number, 0
 
     def _prepare(self, step: RunStep) -> None:
         """Gives the state what a new objective needs. Teachers start as copies, and live as long as their objective."""
@@ -92,7 +98,7 @@ class Learner:
             teachers = self.state.teachers | penalty.start(self.state.weights[learner], past)
             self.state = trainer.start(self.state.weights, teachers, self.state.optimizer)
 
-    def _learn(self, step: RunStep, dataset: Dataset, advance: Any) -> None:
+    def _learn(self, step: RunStep, dataset: Dataset, advance: Any) -> Iterator[int]:
         """Every host packs every batch, so they agree on the updates, and a run resumes on any number of them."""
         run, meter = self._run, self._meter
         settings, trainer = run.experiment.run, run.trainer(step.objective)
@@ -138,6 +144,10 @@ class Learner:
                     tracing.close()
                 if update % settings.log_steps == 0:
                     log()
+                if run.context.is_slow:  # The sampler may have work again by the time that this ends.
+                    meter.wait()
+                with meter.paused():
+                    yield update
             log()
 
     def _dataset(self, step: RunStep, shards: int, seed: str) -> Dataset:

@@ -1,7 +1,9 @@
 """What training logs: its losses, tokens and decisions a second, and model-FLOPs utilisation."""
 
 import collections
+import contextlib
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -60,6 +62,12 @@ class Meter:
 
     def restart(self) -> None:
         self._since = time.monotonic()
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        began = time.monotonic()
+        yield
+        self._since += time.monotonic() - began
 
     def add(self, metrics: dict[str, Any]) -> None:
         self.updates.append(metrics)

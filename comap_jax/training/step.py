@@ -27,7 +27,7 @@ class TrainState:
     #: A moving average of a role's weights for each distillation term, by the term's name.
     teachers: dict[str, Variables]
     optimizer: dict[str, optax.OptState]
-    #: The weights that sampled the episodes being learnt, if their log-probabilities have to be computed again.
+    #: The weights that the step began with, if they have to score its episodes again or to play the next step's.
     behaviour: Weights = struct.field(default_factory=dict)
 
     def ended(self) -> "TrainState":

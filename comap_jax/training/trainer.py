@@ -20,14 +20,17 @@ from comap_jax.training.step import Metrics, Models, TrainState, gradients_of, t
 
 
 class Trainer:
-    """The train step of one objective, compiled for the model's mesh."""
+    """The train step of one objective, compiled for the model's mesh. If the run `lags`, episodes are a step stale."""
 
-    def __init__(self, model: Models, objective: Objective, optimizer: optax.GradientTransformation) -> None:
+    def __init__(
+        self, model: Models, objective: Objective, optimizer: optax.GradientTransformation, lags: bool = False
+    ) -> None:
         self._execution = of_role(POLICY, model).execution
         self.model, self.objective, self.optimizer, self.mesh = model, objective, optimizer, self._execution.mesh
         # In bfloat16 the sampler's log-probabilities are further from the trainer's than GSPO's clip allows.
         rounded = (it for it in objective.learners if of_role(it, model).dtype != jnp.float32)
-        self._rescored = [it for it in rounded if any(t.needs_exact_probabilities for t in objective.learners[it])]
+        rescored = [it for it in rounded if any(t.needs_exact_probabilities for t in objective.learners[it])]
+        self._remembered = objective.roles if lags else rescored
         self._step: Any = None
         self._fresh: Any = None
 
@@ -45,11 +48,12 @@ class Trainer:
     def state_shapes(self, shapes: Variables) -> TrainState:
         """What `step` would give, from the shapes of a role's variables."""
         weights = {role: of_role(role, shapes) for role in self.objective.roles}
-        state = jax.eval_shape(lambda *own: self._begun(self._copied(*own)), *self._filled(weights, {}), {})
+        state = jax.eval_shape(lambda *own: self.begun(self._copied(*own)), *self._filled(weights, {}), {})
         return sharding.abstract(state, self.mesh)
 
-    def _begun(self, state: TrainState) -> TrainState:
-        own = state.behaviour or jax.tree.map(jnp.copy, {learner: state.weights[learner] for learner in self._rescored})
+    def begun(self, state: TrainState) -> TrainState:
+        """With a copy of the weights that it begins a step with, where they are needed later."""
+        own = state.behaviour or jax.tree.map(jnp.copy, {role: state.weights[role] for role in self._remembered})
         return dataclasses.replace(state, behaviour=own)
 
     def _filled(self, weights: Weights, teachers: dict[str, Variables]) -> tuple[Weights, dict[str, Variables]]:
@@ -63,8 +67,8 @@ class Trainer:
     def step(
         self, state: TrainState, backbone: Variables, batch: Batch, learning_rate: float, seed: int
     ) -> tuple[TrainState, Metrics]:
-        """Consumes `state`. The batch is taken to be sampled by the weights as they were when it last `ended`."""
-        state = self._begun(state)
+        """Consumes `state`. Ratios are to the weights as they were when it last `ended`."""
+        state = self.begun(state)
         return self._jitted(state)(state, backbone, self.placed(batch), np.float32(learning_rate), np.uint32(seed))
 
     def gradients(

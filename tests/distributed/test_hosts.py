@@ -11,6 +11,7 @@ from gcp_storage_emulator.server import create_server
 
 from tests.bench import assert_trees_close
 from tests.cli.running import SMOKE, comap, finish, free_port, local_bucket, start, untimed, wait_until, weights
+from tests.manual import ROOT
 
 # Three shards of demonstrations, one short, so the hosts' shares are unequal. Later steps have one shard, so the
 # second host has no episodes.
@@ -93,6 +94,22 @@ def test_sigterm_to_one_host_saves_a_step_that_both_agree_on(hosts, tmp_path):
         finish(process, 143)
     (saved,) = (workdir / "checkpoints").iterdir()
     assert saved.name == f"step_0_update_{max(losses(workdir, 'imitation'))}"
+
+
+def test_two_hosts_learn_while_a_slow_game_is_played_and_stop_at_the_same_update(hosts, tmp_path):
+    """The first host has two of a step's three shards, so the second runs out of episodes before updates."""
+    settings = ["Env.name = 'tests.wires:Wires'", "Rounds.steps = 4", "Rounds.tasks = 3", "Run.shard_episodes = 4"]
+    settings += ["Packing.batch_decisions = 8", "Batching.slots = 4", "Warmup.demonstrations = 8"]
+    settings += ["Warmup.epochs = 1", "Evaluation.audit_episodes = 0"]
+    slow = {"PYTHONPATH": str(ROOT), "SECONDS_A_CUT": "0.05"}
+    job = ["train", *SMOKE, *(f"--set={it}" for it in settings), "--workdir", run := tmp_path / "run"]
+    first, second = hosts(*job, environment=slow)
+    wait_until(lambda: list(run.glob("trajectories/*round_1.tfrecord-00006*")), first)
+    second.send_signal(signal.SIGTERM)
+    for process in (first, second):
+        finish(process, 143)
+    (saved,) = run.glob("checkpoints/step_*")
+    assert int(saved.name.split("_")[1]) >= 3 and (saved / "behaviour").exists()
 
 
 LATE = """

@@ -167,8 +167,8 @@ from comap_jax import envs
 from comap_jax.envs.pool import Call, Pool
 from comap_jax.rollout import moves
 pool = Pool(functools.partial(envs.make, "miniwob"), int(sys.argv[1]))
-pool.submit([Call(slot, moves.reset, (f"enter-text/{slot}",)) for slot in range(3)])
-print(pool.results()[0].text, flush=True)
+(replies,) = pool.submit([Call(slot, moves.reset, (f"enter-text/{slot}",)) for slot in range(3)])
+print(replies.result()[0][1].text, flush=True)
 input()
 """
 

@@ -48,8 +48,15 @@ def process_id(env):
 
 
 def run(pool, *calls):
-    pool.submit([Call(slot, function, tuple(args)) for slot, function, *args in calls])
-    return pool.results()
+    calls = [Call(slot, function, tuple(args)) for slot, function, *args in calls]
+    results = {id(call): result for replies in pool.submit(calls) for call, result in replies.result()}
+    return [results[id(call)] for call in calls]
+
+
+def scheduled(pool, function, slots=1):
+    from comap_jax.rollout.scheduler import Scheduler  # Workers import this module, and have no need of JAX.
+
+    return Scheduler({}, pool, slots).run([lambda slot: slot.call(function)] * slots)
 
 
 @pytest.mark.parametrize("workers", [0, 1, 2])
@@ -83,7 +90,7 @@ def test_an_error_fails_its_call_and_a_user_error_is_raised(workers):
         results = run(pool, (0, lambda env: 1 / 0), (0, reset, "a"))
         assert results == [Failure("ZeroDivisionError: division by zero"), "a"]
         with pytest.raises(UserError, match="Unknown environment"):
-            run(pool, (0, lambda env: envs.make("nowhere")))
+            scheduled(pool, lambda env: envs.make("nowhere"))
         assert run(pool, (0, step, "b")) == ["ab"]
         assert pool.replaced == 0
 
@@ -117,11 +124,27 @@ def test_submit_returns_before_a_large_batch_has_run(tmp_path):
         return ballast
 
     with Pool(Tally, 1, timeout=30) as pool:
-        pool.submit([Call(0, wait_for, (tmp_path / "go", bytes(2**23)))])
-        with pytest.raises(RuntimeError, match="last batch"):
-            pool.submit([])
+        (first,) = pool.submit([Call(0, wait_for, (tmp_path / "go", bytes(2**23)))])
+        (second,) = pool.submit([Call(0, reset, ("a",))])
+        assert not (first.done() or second.done())
         (tmp_path / "go").touch()
-        assert pool.results() == [bytes(2**23)]
+        assert [replies.result()[0][1] for replies in (first, second)] == [bytes(2**23), "a"]
+
+
+def _spin(env):
+    began = time.process_time()
+    while time.process_time() - began < 0.2:
+        pass
+
+
+@pytest.mark.parametrize(
+    ("workers", "call", "count"),
+    [(None, lambda env: time.sleep(0.2), 3), (None, _spin, 1), (1, lambda env: time.sleep(0.2), 1)],
+)
+def test_by_default_a_game_that_waits_gets_a_worker_for_each_slot(workers, call, count):
+    with Pool(Tally, workers) as pool:
+        run(pool, (0, call))
+        assert len(set(scheduled(pool, process_id, slots=3))) == count
 
 
 def test_workers_survive_ctrl_c_and_close_their_environments(tmp_path):
@@ -145,8 +168,7 @@ def hang(env):
 import colorsys
 print("script", flush=True)
 pool = Pool(functools.partial(envs.make, "household"), 1)
-pool.submit([Call(0, hang, ())])
-pool.results()
+pool.submit([Call(0, hang, ())])[0].result()
 """)
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
     command = [sys.executable, tmp_path / "script.py"]

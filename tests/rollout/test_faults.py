@@ -40,6 +40,25 @@ def test_rubbish_and_leaks_are_counted_and_played_again_and_stop_the_run_if_they
             scheduler.run([lambda slot: slot.call(moves.reset, "always")])
 
 
+def test_other_work_is_done_while_a_slow_game_is_waited_for_and_only_then(tmp_path):
+    def wait_for(env, path):
+        while not path.exists():
+            time.sleep(0.01)
+
+    pieces = []
+
+    def meanwhile():
+        pieces.append((tmp_path / "go").touch())
+        return len(pieces) < 3
+
+    with Pool(Tally, 1, timeout=60) as pool:
+        scheduler = Scheduler({}, pool, 1)
+        scheduler.run([lambda slot: slot.call(lambda env: time.sleep(0.2))], meanwhile=meanwhile)
+        assert not pieces  # Nothing had yet shown the game to be slow.
+        scheduler.run([lambda slot: slot.call(wait_for, tmp_path / "go")], meanwhile=meanwhile)
+        assert 1 <= len(pieces) <= 3
+
+
 def test_out_of_order_a_stuck_environment_holds_up_only_its_own_episode(tmp_path):
     def wait_for(env, path):
         while not path.exists():

@@ -34,6 +34,7 @@ Prompting.prediction_tokens = 8
 Packing.row_length = 256
 Packing.batch_decisions = 24
 Evaluation.test_tasks = 30
+Batching.slots = 12
 """
 #: With no foresight to explore for it, a policy gradient needs a gentler rate, or it settles on one action.
 ALONE = "Experiment.agent = @React()\nRounds.terms = [@PolicyGradient()]\nRounds.learning_rate = 3e-4\n"
@@ -88,13 +89,14 @@ def test_the_recipe_learns_with_no_expert_and_shows_each_step(whole):
     assert all(word in said for word in ("step 40/40: reward", "advantage", "invalid 0%", "entropy", "KL", "model's"))
     assert "Reward in training" in (run / "report.html").read_text()
     assert set(weights(run, "round_2")["policy"]) == {"lora", "head"}
-    assert 0 < max(line.get("sampler_gap/policy_gradient", 0) for line in untimed(run)) < 0.1
+    gaps = {line["step"]: gap for line in untimed(run) if (gap := line.get("sampler_gap/policy_gradient"))}
+    assert 0 < gaps[1] < 0.1 < max(gaps.values())  # The first step's is from rounding alone, and the others lag.
 
 
 def test_episodes_are_stamped_and_one_optimiser_and_schedule_span_the_rounds(whole):
     run, _ = whole
     stamps = [it.weights_step for split in ("round_1", "round_2") for it in comap_jax.episodes(run, split)]
-    assert stamps == [step for step in range(40) for _ in range(24)]
+    assert stamps == [step - bool(step % 20) for step in range(40) for _ in range(24)]
     updates = [line for line in untimed(run) if line["event"] == "train"]
     rates = [line["learning_rate"] for line in updates[3:]]
     assert rates == sorted(rates, reverse=True)
@@ -103,9 +105,13 @@ def test_episodes_are_stamped_and_one_optimiser_and_schedule_span_the_rounds(who
 
 
 def test_a_run_that_is_killed_within_a_round_ends_bit_for_bit_the_same(whole, backbone, tmp_path):
+    """Its game is slow at first, so that it then has a worker for each slot, and learns while it waits."""
     arguments, run = (*job(tmp_path, backbone, ROUNDED), "--set", "Run.checkpoint_seconds = 1"), tmp_path / "run"
-    for shard, how in (("round_1.tfrecord-00006", signal.SIGKILL), ("round_2.tfrecord-00003", signal.SIGTERM)):
-        process = start(*arguments, **OPTIONS)
+    for shard, how, seconds in (
+        ("round_1.tfrecord-00006", signal.SIGKILL, "0.1"),
+        ("round_2.tfrecord-00003", signal.SIGTERM, "0"),
+    ):
+        process = start(*arguments, environment=OPTIONS["environment"] | {"SECONDS_A_CUT": seconds})
         wait_until(lambda: list(run.glob(f"trajectories/*-{shard}*")), process)  # noqa: B023
         process.send_signal(how)
         finish(process, -how if how == signal.SIGKILL else 143)

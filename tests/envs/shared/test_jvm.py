@@ -21,8 +21,8 @@ from comap_jax.rollout import moves
 
 name, task, workers = sys.argv[1:]
 pool = Pool(functools.partial(envs.make, name), int(workers))
-pool.submit([Call(slot, moves.reset, (task,)) for slot in range(2)])
-print(all(isinstance(first, envs.Observation) for first in pool.results()), flush=True)
+(replies,) = pool.submit([Call(slot, moves.reset, (task,)) for slot in range(2)])
+print(all(isinstance(first, envs.Observation) for _, first in replies.result()), flush=True)
 input()
 """
 
