@@ -15,6 +15,7 @@ from benchmarks.scripted import Scripted, words
 from benchmarks.workload import Stopwatch, Workload, serve, tokens
 from comap_jax.agents.comap import Comap
 from comap_jax.agents.react import React
+from comap_jax.api import runtime
 from comap_jax.backbones.backbone import Backbone
 from comap_jax.backbones.settings import Model
 from comap_jax.data.episode import Episode, Step, Text
@@ -67,7 +68,7 @@ def experiment_of(workload: Workload, foresight: bool, slots: int, env: Env) -> 
     return Experiment(
         agent=Comap(tau_p=0.0, tau_q=1.0) if foresight else React(),
         env=env,
-        model=fixing(dataclasses.replace(model, rematerialise="nothing"), scan=False),
+        model=dataclasses.replace(model, rematerialise="nothing"),
         prompting=prompting,
         evaluation=Evaluation(temperature=workload.temperature, top_p=1.0),
         # Pieces of 18 tokens waste little of a 36-token message.
@@ -98,6 +99,7 @@ def batches_of(episodes: Sequence[Episode], prompts: Prompts, packing: Packing, 
 def measure(
     workload: Workload, foresight: bool = True, train: bool = True, slots: int | None = None, **of_env: Any
 ) -> dict[str, Any]:
+    runtime.start()
     env = Env(max_steps=workload.decisions, **of_env)
     experiment, watch = experiment_of(workload, foresight, slots or workload.episodes, env), Stopwatch()
     tokenizer, mesh = numbered_words(49152 if experiment.model.pretrained else 512), experiment.mesh.build()

@@ -30,7 +30,7 @@ def _linear(
 ) -> Array:
     rows, weight = x.reshape(-1, x.shape[-1]), weight.astype(x.dtype)
     if native:
-        return cpu.linear(rows, weight).reshape(*x.shape[:-1], -1)
+        return cpu.linear(x, weight)
 
     def plainly() -> Array:
         return jnp.matmul(rows, weight.T, preferred_element_type=dtype)
@@ -84,24 +84,28 @@ class Projection(nn.Module):
         b = self.variable("lora", "b", jnp.zeros, (rank, self.features)).value
         if self.lora.dropout and self.has_rng("dropout"):
             x = _dropout(x, self.lora.dropout, self.make_rng("dropout"))
-        low = x.reshape(-1, x.shape[-1]) @ a.astype(x.dtype) * (self.lora.alpha / rank)
+        low = _linear(x, a.T, x.dtype, self.native) * (self.lora.alpha / rank)
         if ranks is not None:
-            low *= jnp.repeat(ranks, x.shape[1], axis=0).astype(x.dtype)
-        return y + (low @ b.astype(x.dtype)).reshape(y.shape)
+            low *= ranks[:, None].astype(x.dtype)
+        return y + _linear(low, b.T, x.dtype, self.native)
 
 
 def _rotation(positions: Int[Array, "batch length"], shape: Architecture) -> tuple[Array, Array]:
-    """RoPE's factors for a head, and for that head with its halves swapped."""
+    """RoPE's cosines and sines, for half a head."""
     angles = positions[:, :, None, None] * rope.frequencies(shape.head_dim, shape.rope_theta, shape.rope_scaling)
     gain = shape.rope_scaling.gain if shape.rope_scaling else 1
-    cos, sin = gain * jnp.cos(angles), gain * jnp.sin(angles)
     # Without the barrier XLA fuses the cosines into every layer's every head, and computes them there.
-    return jax.lax.optimization_barrier((jnp.concatenate([cos, cos], -1), jnp.concatenate([-sin, sin], -1)))
+    return jax.lax.optimization_barrier((gain * jnp.cos(angles), gain * jnp.sin(angles)))
 
 
 def _rotate(x: Float[Array, "batch length heads head_dim"], rotation: tuple[Array, Array]) -> Array:
-    swapped = jnp.flip(x.reshape(*x.shape[:-1], 2, -1), -2).reshape(x.shape)
-    return (x * rotation[0] + swapped * rotation[1]).astype(x.dtype)
+    (first, second), (cos, sin) = jnp.split(x, 2, -1), rotation
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1).astype(x.dtype)
+
+
+# These two keep only their inputs for the backward pass. The rest costs less to compute again than to store.
+_LeanNorm = nn.remat(nn.RMSNorm, prevent_cse=False)
+_gated = jax.checkpoint(lambda gate, up: nn.silu(gate) * up, prevent_cse=False)
 
 
 class Layer(nn.Module):
@@ -116,7 +120,7 @@ class Layer(nn.Module):
         shape, constrain, (batch, length, _) = self.shape, self.execution.constrain, x.shape
 
         def norm(name: str, y: Array) -> Array:
-            return nn.RMSNorm(shape.norm_epsilon, dtype=x.dtype, name=name)(y)
+            return _LeanNorm(shape.norm_epsilon, dtype=x.dtype, name=name)(y)
 
         def project(name: str, y: Array, features: int, layout: str = "features", **options: Any) -> Array:
             projection = Projection(features, self.lora, native=self.execution.native, name=name, **options)
@@ -145,7 +149,7 @@ class Layer(nn.Module):
         y = norm("mlp_norm", x)
         if shape.experts:
             return x + Experts(shape, self.execution, name="experts")(y), cache
-        y = nn.silu(project("gate", y, shape.mlp_width)) * project("up", y, shape.mlp_width)
+        y = _gated(project("gate", y, shape.mlp_width), project("up", y, shape.mlp_width))
         return x + write_back("down", y), cache
 
 

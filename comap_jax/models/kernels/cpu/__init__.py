@@ -26,14 +26,21 @@ def fault(shape: Architecture, dtype: DTypeLike) -> str:
 
 
 @jax.custom_vjp
-def linear(rows: Float[Array, "rows inputs"], weight: Float[Array, "outputs inputs"]) -> Float[Array, "rows outputs"]:
-    return _product(rows, weight, transpose_right=True)
+def linear(x: Float[Array, "*batch inputs"], weight: Float[Array, "outputs inputs"]) -> Float[Array, "*batch outputs"]:
+    return _product(_rows(x), weight, transpose_right=True).reshape(*x.shape[:-1], -1)
 
 
-linear.defvjp(
-    lambda rows, weight: (linear(rows, weight), (rows, weight)),
-    lambda saved, d_output: (_product(d_output, saved[1]), _product(d_output, saved[0], transpose_left=True)),
-)
+def _linear_backward(saved: tuple[Array, Array], d_output: Array) -> tuple[Array, Array]:
+    (x, weight), d_rows = saved, _rows(d_output)
+    return _product(d_rows, weight).reshape(x.shape), _product(d_rows, _rows(x), transpose_left=True)
+
+
+# It keeps its input as it came, so that all the projections of one input keep one copy.
+linear.defvjp(lambda x, weight: (linear(x, weight), (x, weight)), _linear_backward)
+
+
+def _rows(x: Array) -> Array:
+    return x.reshape(-1, x.shape[-1])
 
 
 def _product(left: Array, right: Array, transpose_left: bool = False, transpose_right: bool = False) -> Array:

@@ -34,13 +34,16 @@ inline void by_panels(ffi::ThreadPool& pool, Matrix<const float> left, Matrix<co
         const Index width = std::min(kPanel, out.columns - first), deep = std::min(step, depth - start);
         auto panel = [at = packed + first * depth + start * kPanel](Index k) { return at + k * kPanel; };
         auto sums = [at = all_sums + (step < depth ? first * kBlock : 0)](Index i) { return at + i * kPanel; };
-        auto add = [&](auto factors) {
-          if (start) tiles<kRows, kVectors, true, V>(0, rows, 0, deep, factors, panel, sums);
-          else tiles<kRows, kVectors, false, V>(0, rows, 0, deep, factors, panel, sums);
+        auto add = [&](auto factors, auto ahead) {
+          if (start) tiles<kRows, kVectors, true, V, ahead>(0, rows, 0, deep, factors, panel, sums);
+          else tiles<kRows, kVectors, false, V, ahead>(0, rows, 0, deep, factors, panel, sums);
         };
         const float* corner = &left(top, start);
-        if (across == 1) add([=](Index i, Index k) { return corner[i * down + k]; });
-        else add([=](Index i, Index k) { return corner[k * across + i]; });
+        auto by_rows = [=](Index i, Index k) -> const float& { return corner[i * down + k]; };
+        auto by_columns = [=](Index i, Index k) -> const float& { return corner[k * across + i]; };
+        // The first panel would wait for memory, and when decoding it is the only one.
+        auto with = [&](auto factors) { first ? add(factors, std::false_type()) : add(factors, std::true_type()); };
+        across == 1 ? with(by_rows) : with(by_columns);
 
         if (start + deep < depth) continue;
         if (out.across > 1) transpose(rows, width, sums, [=](Index j) { return &out(top, first + j); });
@@ -58,7 +61,8 @@ inline void by_best_panels(ffi::ThreadPool& pool, Matrix<const float> left, Matr
   if (out.columns > 16) return by_panels<Widest, 12, 2>(pool, left, right, out);
   by_panels<Widest, 12, 1>(pool, left, right, out);
 #else
-  by_panels<Vector, 6, 2>(pool, left, right, out);
+  if (out.columns > kWide) return by_panels<Vector, 6, 2>(pool, left, right, out);
+  by_panels<Vector, 12, 1>(pool, left, right, out);
 #endif
 }
 

@@ -102,14 +102,16 @@ T* scratch(Index count) {
   return memory.data() + (64 - reinterpret_cast<uintptr_t>(memory.data()) % 64) % 64 / sizeof(T);
 }
 
-// A tile of `multiply` whose sums stay in registers.
-template <int kRows, int kVectors, bool kAdds, typename V = Vector, typename Left, typename Right, typename Out>
+// A tile of `multiply` whose sums stay in registers. With `kAhead`, it has the next tile's part of `left` fetched.
+template <int kRows, int kVectors, bool kAdds, typename V = Vector, bool kAhead = false, typename Left, typename Right,
+          typename Out>
 inline void tiles(Index first, Index rows, Index column, Index depth, Left left, Right right, Out out) {
   constexpr int kStep = sizeof(V) / sizeof(float);
   for (; first + kRows <= rows; first += kRows) {
     V sums[kRows][kVectors] = {};
     for (Index k = 0; k < depth; ++k) {
       const float* row = right(k) + column;
+      if constexpr (kAhead) __builtin_prefetch(&left(first + kRows + (k & (kRows > 8 ? 15 : 7)), k), 0, 2);
 #pragma GCC unroll 12
       for (int i = 0; i < kRows; ++i) {
         float factor = left(first + i, k);

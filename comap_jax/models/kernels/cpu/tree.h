@@ -6,7 +6,7 @@
 
 #include "tiles.h"
 
-constexpr Index kQueries = 3 * kWide, kVectors = kQueries / kWide;
+constexpr Index kQueries = 4 * kWide, kVectors = kQueries / kWide, kKeysAtOnce = 48;
 
 // One block of one head's queries. A row of the block is a token's one query of the group.
 class Block {
@@ -26,9 +26,9 @@ class Block {
       query_[row] = ((of_batch * length_ + tokens_[row]) * heads_ + head) * group_ + folded % group_;
     }
     for (int32_t key = 0; key <= tokens_[rows - 1]; ++key) {
-      keys_[count] = key;
-      places_[count] = key * heads_ * dim;
-      count += ends_[key] > tokens_[0];
+      keys_[listed_] = key;
+      places_[listed_] = key * heads_ * dim;
+      listed_ += ends_[key] > tokens_[0];
     }
     first_key_ = (of_batch * length_ * heads_ + head) * dim;
   }
@@ -51,11 +51,17 @@ class Block {
         [&](Index row) { return array + query_[row] * dim; });
   }
 
-  // The product of each listed row of `memory` with each of `columns`.
+  // The listed keys are taken a run at a time, so that their scores stay in the nearest cache.
+  template <typename Work>
+  void for_runs(Work work) {
+    for (; listed_ > 0; listed_ -= count, keys_ += count, places_ += count) count = std::min(kKeysAtOnce, listed_), work();
+  }
+
+  // The product of each of the run's rows of `memory` with each of `columns`.
   void score(const float* memory, const float* columns, float* scores) const {
     const float* start = memory + first_key_;
-    tiles<4, kVectors, false>(
-        0, count, 0, dim, [start, places = places_](Index k, Index d) { return start[places[k] + d]; },
+    multiply(
+        count, kQueries, dim, [start, places = places_](Index k, Index d) { return start[places[k] + d]; },
         [=](Index d) { return columns + d * kQueries; }, [=](Index k) { return scores + k * kQueries; });
   }
 
@@ -71,31 +77,23 @@ class Block {
     }
   }
 
-  // For each query, the sum of the listed rows of `memory` with its weights.
+  // Adds to each query's column the run's rows of `memory`, with its weights.
   void mix(const float* memory, const float* weights, float* columns) const {
-    const float* start = memory + first_key_;
-    std::fill_n(columns, dim * kQueries, 0.f);
-    for (Index first = 0; first < count; first += kKeysAtOnce)
-      tiles<4, kVectors, true>(
-          0, dim, 0, std::min(kKeysAtOnce, count - first),
-          [start, places = places_ + first](Index d, Index k) { return start[places[k] + d]; },
-          [=](Index k) { return weights + (first + k) * kQueries; }, [=](Index d) { return columns + d * kQueries; });
+    multiply<true>(
+        dim, kQueries, count,
+        [start = memory + first_key_, places = places_](Index d, Index k) { return start[places[k] + d]; },
+        [=](Index k) { return weights + k * kQueries; }, [=](Index d) { return columns + d * kQueries; });
   }
 
-  // Adds to each listed row of `memory` the block's rows of `array`, with that key's weights.
-  void spread(const float* weights, const float* array, float* memory) const {
-    float* own = scratch<struct Rows>(rows * dim);
-    for (Index row = 0; row < rows; ++row) copy(array + query_[row] * dim, dim, own + row * dim);
-    for (Index first = 0; first < count; first += kKeysAtOnce)
-      multiply<true>(
-          std::min(kKeysAtOnce, count - first), dim, rows,
-          [=](Index k, Index row) { return weights[(first + k) * kQueries + row]; },
-          [own, dim = dim](Index row) { return own + row * dim; },
-          [start = memory + first_key_, places = places_ + first](Index k) { return start + places[k]; });
+  // Adds to each of the run's rows of `memory` the block's `own` rows, with that key's weights.
+  void spread(const float* weights, const float* own, float* memory) const {
+    multiply<true>(
+        count, dim, rows, [=](Index k, Index row) { return weights[k * kQueries + row]; },
+        [own, dim = dim](Index row) { return own + row * dim; },
+        [start = memory + first_key_, places = places_](Index k) { return start + places[k]; });
   }
 
  private:
-  static constexpr Index kKeysAtOnce = 48;
   const Index length_, heads_, group_;
 
  public:
@@ -105,34 +103,39 @@ class Block {
  private:
   const int32_t* ends_;
   int32_t *keys_, *places_, tokens_[kQueries];
-  Index first_key_, query_[kQueries];
+  Index listed_ = 0, first_key_, query_[kQueries];
 };
 
 inline ffi::Error tree_forward(ffi::ThreadPool pool, Floats queries, Floats keys, Floats values, Integers ends,
                                Result outputs, Result log_totals) {
   const Index heads = keys.dimensions()[2], blocks = Block::blocks(queries);
   in_parallel(pool, keys.dimensions()[0] * heads * blocks, 256 * queries.element_count(), [&](Index task) {
-    const Block block(queries, ends, task / blocks / heads, task / blocks % heads, task % blocks);
-    float *columns = scratch<struct Forward>((block.dim + block.count) * kQueries),
-          *scores = columns + block.dim * kQueries;
-    block.gather(queries.typed_data(), columns);
-    block.score(keys.typed_data(), columns, scores);
-    block.hide(scores);
+    Block block(queries, ends, task / blocks / heads, task / blocks % heads, task % blocks);
+    const Index size = block.dim * kQueries;
+    float *asked = scratch<struct Forward>(2 * size), *columns = asked + size, scores[kKeysAtOnce * kQueries];
+    block.gather(queries.typed_data(), asked);
+    std::fill_n(columns, size, 0.f);
 
-    Vector peaks[kVectors], totals[kVectors] = {};
-    for (Vector& peak : peaks) peak = filled(kHidden);
+    Vector peaks[kVectors], totals[kVectors] = {}, kept[kVectors];
+    for (Vector& peak : peaks) peak = filled(kHidden / 2);
     auto update = [&](float* array, Index count, auto change) {
       for (float* row = array; row < array + count * kQueries; row += kQueries)
+#pragma GCC unroll 4
         for (Index j = 0; j < kVectors; ++j) store(row + j * kWide, change(load(row + j * kWide), j));
     };
-    for (Index k = 0; k < block.count; ++k)
-      for (Index j = 0; j < kVectors; ++j) peaks[j] = larger(peaks[j], load(scores + k * kQueries + j * kWide));
-    update(scores, block.count, [&](Vector score, Index j) {
-      const Vector weight = exponential(score - peaks[j]);
-      totals[j] += weight;
-      return weight;
+    block.for_runs([&] {
+      block.score(keys.typed_data(), asked, scores);
+      block.hide(scores);
+      std::copy_n(peaks, kVectors, kept);
+      update(scores, block.count, [&](Vector score, Index j) { return peaks[j] = larger(peaks[j], score), score; });
+      for (Index j = 0; j < kVectors; ++j) kept[j] = exponential(kept[j] - peaks[j]), totals[j] *= kept[j];
+      update(scores, block.count, [&](Vector score, Index j) {
+        const Vector weight = exponential(score - peaks[j]);
+        return totals[j] += weight, weight;
+      });
+      update(columns, block.dim, [&](Vector output, Index j) { return output * kept[j]; });
+      block.mix(values.typed_data(), scores, columns);
     });
-    block.mix(values.typed_data(), scores, columns);
     update(columns, block.dim, [&](Vector output, Index j) { return output / totals[j]; });
     block.scatter(columns, outputs->typed_data());
     for (Index row = 0; row < block.rows; ++row)
@@ -152,33 +155,40 @@ inline ffi::Error tree_backward(ffi::ThreadPool pool, Floats queries, Floats key
   in_parallel(pool, keys.dimensions()[0] * heads * parts, 512 * queries.element_count(), [&](Index task) {
     const Index part = task % parts, of_part = part * keys.element_count();
     for (Index index = part; index < Block::blocks(queries); index += parts) {
-      const Block block(queries, ends, task / parts / heads, task / parts % heads, index);
-      float* columns = scratch<struct Backward>((block.dim + 2 * block.count) * kQueries);
-      float *weights = columns + block.dim * kQueries, *d_scores = weights + block.count * kQueries;
-      float normaliser[kQueries], centre[kQueries];
+      Block block(queries, ends, task / parts / heads, task / parts % heads, index);
+      const Index dim = block.dim, size = dim * kQueries;
+      float *asked = scratch<struct Backward>(5 * size), *wanted = asked + size, *d_asked = wanted + size;
+      float *asked_rows = d_asked + size, *wanted_rows = asked_rows + size;
+      float weights[kKeysAtOnce * kQueries], d_scores[kKeysAtOnce * kQueries], normaliser[kQueries], centre[kQueries];
       for (Index row = 0; row < kQueries; ++row) {
+        const Index at = block.query(row) * dim;
         Vector sum = {};
-        for (Index at = block.query(row) * block.dim, d = 0; d < block.dim; d += kWide)
+        for (Index d = 0; d < dim; d += kWide)
           sum += load(outputs.typed_data() + at + d) * load(d_outputs.typed_data() + at + d);
         normaliser[row] = log_totals.typed_data()[block.query(row)], centre[row] = sum_of(sum);
+        copy(queries.typed_data() + at, dim, asked_rows + row * dim);
+        copy(d_outputs.typed_data() + at, dim, wanted_rows + row * dim);
       }
+      block.gather(queries.typed_data(), asked);
+      block.gather(d_outputs.typed_data(), wanted);
+      std::fill_n(d_asked, size, 0.f);
 
-      block.gather(queries.typed_data(), columns);
-      block.score(keys.typed_data(), columns, weights);
-      block.hide(weights);
-      block.gather(d_outputs.typed_data(), columns);
-      block.score(values.typed_data(), columns, d_scores);
-      for (Index k = 0; k < block.count; ++k)
-        for (Index j = 0; j < kQueries; j += kWide) {
-          const Index at = k * kQueries + j;
-          const Vector weight = exponential(load(weights + at) - load(normaliser + j));
-          store(weights + at, weight);
-          store(d_scores + at, weight * (load(d_scores + at) - load(centre + j)));
-        }
-      block.mix(keys.typed_data(), d_scores, columns);
-      block.scatter(columns, d_queries->typed_data());
-      block.spread(d_scores, queries.typed_data(), d_keys->typed_data() + of_part);
-      block.spread(weights, d_outputs.typed_data(), d_values->typed_data() + of_part);
+      block.for_runs([&] {
+        block.score(keys.typed_data(), asked, weights);
+        block.hide(weights);
+        block.score(values.typed_data(), wanted, d_scores);
+        for (Index k = 0; k < block.count; ++k)
+          for (Index j = 0; j < kQueries; j += kWide) {
+            const Index at = k * kQueries + j;
+            const Vector weight = exponential(load(weights + at) - load(normaliser + j));
+            store(weights + at, weight);
+            store(d_scores + at, weight * (load(d_scores + at) - load(centre + j)));
+          }
+        block.mix(keys.typed_data(), d_scores, d_asked);
+        block.spread(d_scores, asked_rows, d_keys->typed_data() + of_part);
+        block.spread(weights, wanted_rows, d_values->typed_data() + of_part);
+      });
+      block.scatter(d_asked, d_queries->typed_data());
     }
   });
   return ffi::Error::Success();
