@@ -1,4 +1,4 @@
-"""An environment whose messages have the workload's lengths. Workers import it, so it imports no JAX."""
+"""The benchmarks' own games. Workers import this, so it imports no JAX."""
 
 import functools
 import random
@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from benchmarks.workload import Workload, tokens
 from comap_jax import envs
+from comap_jax.envs.helpdesk.environment import Helpdesk
 
 
 def words(ids: Iterable[int]) -> str:
@@ -27,7 +28,7 @@ def _transcripts(model: str) -> list[int]:
 
 
 class Scripted(envs.Environment):
-    """Each message leaves room for the separators and stop token that go round it."""
+    """Its messages have the workload's lengths. Each leaves room for the separators and stop token that go round it."""
 
     def __init__(self, workload: Workload) -> None:
         self._workload, self._task, self._steps = workload, "", 0
@@ -41,8 +42,6 @@ class Scripted(envs.Environment):
 
     def step(self, action: str) -> envs.Observation:
         self._steps += 1
-        if random.Random(f"{self._task}/{self._steps}").random() < self._workload.slow_share:
-            time.sleep(2)
         return self._message(self._workload.observation, (self._task, self._steps))
 
     def _message(self, length: int, seed: object) -> envs.Observation:
@@ -51,3 +50,9 @@ class Scripted(envs.Environment):
         text = _transcripts(self._workload.model)
         start = random.Random(str(seed)).randrange(len(text) - length)
         return envs.Observation(words(text[start : start + length - 2]))
+
+
+class SlowHelpdesk(Helpdesk):
+    def step(self, action: str) -> envs.Observation:
+        time.sleep(random.uniform(0.05, 2))
+        return super().step(action)

@@ -1,27 +1,41 @@
-"""How long the sampler waits when one environment step in twenty takes two seconds, in order and out of it.
+"""How long the sampler waits when each step of the game takes 50 to 2,000 ms, with the default lag and with none.
 
-python -m benchmarks.slow_steps
+python -m benchmarks.slow_steps [STEPS]
 """
 
-from benchmarks.machine import RUNS, keep, spread
-from benchmarks.speed import run
-from benchmarks.workload import Workload
+import json
+import pathlib
+import sys
+import tempfile
+from typing import Any
 
-WORKLOAD, SLOTS, WORKERS = Workload("tiny", episodes=192, slow_share=0.05), 64, 32
+import comap_jax
+from benchmarks.machine import keep
+
+SETTINGS = """
+Env.name = "benchmarks.scripted:SlowHelpdesk"
+Rounds.count = 1
+Evaluation.dev_tasks = 1
+Evaluation.test_tasks = 1
+Evaluation.fixed_episodes = 1
+"""
 
 
-def side_by_side() -> dict[str, float]:
-    ordered, free = (
-        run("ours", WORKLOAD, train=False, slots=SLOTS, workers=WORKERS, in_order=in_order)
-        for in_order in (True, False)
-    )
-    return {
-        "waiting_in_order": ordered["waiting_share"],
-        "waiting_out_of_order": free["waiting_share"],
-        "speed_up": ordered["collect"] / free["collect"],
+def measure(steps: int, lag: int) -> dict[str, Any]:
+    """The first step is left out, since it compiles."""
+    with tempfile.TemporaryDirectory() as folder:
+        bindings = [*SETTINGS.strip().splitlines(), f"Rounds.steps = {steps}", f"Rounds.lag = {lag}"]
+        comap_jax.train("helpdesk_smollm2", workdir=folder, bindings=bindings)
+        lines = list(map(json.loads, pathlib.Path(folder, "metrics.jsonl").read_text().splitlines()))
+    later = [line for line in lines if line["event"] in ("collect", "train") and line["step"] > 1]
+    seconds = {
+        name: sum(line.get(f"{name}_seconds", 0) for line in later) for name in ("environment", "sampling", "training")
     }
+    each = [line["environment_seconds"] for line in later if line["event"] == "collect"]
+    total = sum(seconds.values())
+    return {"waiting_share": seconds["environment"] / total, "step_seconds": total / len(each), "waits": each} | seconds
 
 
 if __name__ == "__main__":
-    method = {"episodes": WORKLOAD.episodes, "slots": SLOTS, "workers": WORKERS}
-    keep("slow_steps", spread([side_by_side() for _ in range(RUNS)]) | method)
+    count = int(sys.argv[1]) if sys.argv[1:] else 6
+    keep("slow_steps", {"steps": count, "default": measure(count, 1), "no_lag": measure(count, 0)})

@@ -34,8 +34,6 @@ class Workload:
     group: int = 1
     #: Messages are cut from a game's real transcripts. Otherwise they are random tokens.
     real_text: bool = False
-    #: The share of environment steps that take two seconds.
-    slow_share: float = 0.0
 
     def history(self, decision: float) -> int:
         return round(self.opening + decision * (self.draft + self.observation))

@@ -135,7 +135,6 @@ def measure(
                 state, metrics = trainer.step(state, backbone.frozen, batch, 1e-5, 0)
             assert metrics["skipped"] == 0
     return watch | {
-        "waiting_share": usage["environment_seconds"] / usage["seconds"],
         "peak_memory_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
         "architecture": dataclasses.asdict(backbone.model.shape),
     }

@@ -23,6 +23,8 @@ class Call(NamedTuple):
     slot: int
     function: Callable[..., Any]
     args: tuple[Any, ...] = ()
+    #: How many steps of the game it takes.
+    steps: int = 1
 
 
 @dataclasses.dataclass(frozen=True)

@@ -162,7 +162,8 @@ class Labeler:
 
     async def _probe(self, actions: set[str]) -> None:
         if untried := sorted(actions - self._outcomes.keys()):
-            self._outcomes |= zip(untried, await self.slot.call(moves.probe, untried), strict=True)
+            replies = await self.slot.call(moves.probe, untried, steps=len(untried))
+            self._outcomes |= zip(untried, replies, strict=True)
             self.extra_steps += len(untried)
 
     async def _gate(self, step: Step, drafted: Text) -> Step:

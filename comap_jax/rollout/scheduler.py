@@ -19,6 +19,8 @@ from comap_jax.sampling.requests import Completion, Request
 T = TypeVar("T")
 Job = Callable[["Slot"], Coroutine[Any, Any, T]]
 _ATTEMPTS = 3
+#: While it has any work, a sampler runs this many batches before it waits for a step of the game.
+_BATCHES_A_STEP = 8
 
 
 class Server(Protocol):
@@ -53,9 +55,9 @@ class Slot:
         self.spent["tokens"] += 0 if only_scores else len(completion.tokens)
         return completion
 
-    async def call(self, function: Callable[..., T], *args: Any) -> T:
-        """Runs `function(environment, *args)` in a worker."""
-        return await _wait_for(Call(self.index, function, args))
+    async def call(self, function: Callable[..., T], *args: Any, steps: int = 1) -> T:
+        """Runs `function(environment, *args)` in a worker. It takes as long as that many `steps`."""
+        return await _wait_for(Call(self.index, function, args, steps))
 
 
 @dataclasses.dataclass
@@ -66,26 +68,34 @@ class _Running:
 
 
 class _Playing:
-    """The calls that the pool has been sent and has yet to answer, in batches, oldest first."""
+    """The calls that the pool has yet to answer, by when they are due. Time is counted in the samplers' batches."""
 
     def __init__(self, pool: Pool, meanwhile: Callable[[], bool]) -> None:
-        self._pool, self._meanwhile, self._batches = pool, meanwhile, list[list[Replies]]()
-        self.count, self.seconds_lent = 0, 0.0
+        self._pool, self._meanwhile, self._due = pool, meanwhile, collections.defaultdict[int, list[Replies]](list)
+        self.now, self.count, self.seconds_lent = 0, 0, 0.0
+
+    @property
+    def is_due(self) -> bool:
+        return min(self._due) <= self.now
 
     def send(self, calls: list[Call]) -> None:
-        self._batches += [self._pool.submit(calls)] if calls else []
+        for steps in sorted({call.steps for call in calls}):
+            self._due[self.now + steps * _BATCHES_A_STEP] += self._pool.submit(
+                [it for it in calls if it.steps == steps]
+            )
         self.count += len(calls)
 
-    def oldest(self) -> list[tuple[int, Any]]:
-        self._wait(self._batches[0], all)
-        return self._taken(self._batches.pop(0))
+    def earliest(self) -> list[tuple[int, Any]]:
+        self.now, sent = max(self.now, due := min(self._due)), self._due.pop(due)
+        self._wait(sent, all)
+        return self._taken(sent)
 
     def arrived(self, wait: bool) -> list[tuple[int, Any]]:
-        sent = [replies for batch in self._batches for replies in batch]
+        sent = [replies for due in list(self._due) for replies in self._due.pop(due)]
         if wait:
             self._wait(sent, any)
         done, waiting = futures.wait(sent, timeout=0)
-        self._batches = [list(waiting)]
+        self._due[self.now] += waiting
         return self._taken(done)
 
     def _wait(self, sent: list[Replies], enough: Callable[[Iterable[bool]], bool]) -> None:
@@ -161,15 +171,16 @@ class Scheduler:
             )
             playing.send(calls)
             # Waiting fills the sampler's lanes if the game is quick. If it is slow, it must be done seldom.
-            starved = load < 1 and not calls and 2 * playing.count >= len(running)
+            starved = load < 1 and 2 * playing.count >= len(running)
             if playing.count and not self._in_order:
                 ready += playing.arrived(wait=not load)
-            elif playing.count and (starved or not load):
-                ready += playing.oldest()
+            elif playing.count and (not load or (starved and playing.is_due)):
+                ready += playing.earliest()
             exchanged, calls = time.perf_counter(), []
             self.usage["environment_seconds"] += exchanged - began
             if sampler and load > 0 and not ready:
                 ready += sampler.advance()
+                playing.now += 1
                 self.usage["sampling_seconds"] += time.perf_counter() - exchanged
         if self._pool.replaced > replaced:
             self.usage["replaced_workers"] += self._pool.replaced - replaced
