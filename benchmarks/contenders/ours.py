@@ -96,11 +96,9 @@ def batches_of(episodes: Sequence[Episode], prompts: Prompts, packing: Packing, 
     return list(pack(map(examples, episodes), OBJECTIVE.layout, packing, devices))
 
 
-def measure(
-    workload: Workload, foresight: bool = True, train: bool = True, slots: int | None = None, **of_env: Any
-) -> dict[str, Any]:
+def measure(workload: Workload, foresight: bool = True, train: bool = True, slots: int | None = None) -> dict[str, Any]:
     runtime.start()
-    env = Env(max_steps=workload.decisions, **of_env)
+    env = Env(max_steps=workload.decisions)
     experiment, watch = experiment_of(workload, foresight, slots or workload.episodes, env), Stopwatch()
     tokenizer, mesh = numbered_words(49152 if experiment.model.pretrained else 512), experiment.mesh.build()
     prompts, backbone = Prompts(experiment.prompting, tokenizer, told("")), Backbone(experiment.model, tokenizer, mesh)
@@ -110,15 +108,15 @@ def measure(
     with RolloutContext(experiment, functools.partial(Scripted, workload)) as context:
         actor = dataclasses.replace(context.actor(prompts), predict_actions=False)
 
-        def play(count: int, steps: int) -> tuple[list[Episode], dict[str, float]]:
+        def play(count: int, steps: int) -> list[Episode]:
             run = dataclasses.replace(actor, max_steps=steps).play
             jobs = [functools.partial(run, task=str(index), seed=str(index)) for index in range(count)]
-            return (scheduler := context.scheduler(backbone, weights)).run(jobs), scheduler.usage
+            return context.scheduler(backbone, weights).run(jobs)
 
         with watch.time("collect_warm_up"):
-            play(experiment.batching.slots if of_env else workload.group, 1)
+            play(workload.group, 1)
         with watch.time("collect", workload.episodes * workload.decisions):
-            episodes, usage = play(workload.episodes, workload.decisions)
+            episodes = play(workload.episodes, workload.decisions)
     assert all(len(step.draft.ids) == workload.draft for episode in episodes for step in episode.steps)
 
     tokenizer.stops = stops

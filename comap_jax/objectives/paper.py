@@ -58,6 +58,7 @@ class GateAction(OwnTerm):
     """CE(the refined action if the gate accepted it, and otherwise the draft | history, draft, gated future)."""
 
     role, reduction = POLICY, "sequence_sum"  # type: ignore[misc]
+    weight: ClassVar[float] = 1.0  # type: ignore[misc]
 
     def examples(self, decision: Decision) -> Iterator[Example]:
         if _met_the_gate(step := decision.step):
