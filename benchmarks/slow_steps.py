@@ -1,4 +1,4 @@
-"""How long the sampler waits when each step of the game takes 50 to 2,000 ms, with the default lag and with none.
+"""How long the sampler waits when each step of the game takes 50 to 2,000 ms.
 
 python -m benchmarks.slow_steps [STEPS]
 """
@@ -19,12 +19,14 @@ Evaluation.dev_tasks = 1
 Evaluation.test_tasks = 1
 Evaluation.fixed_episodes = 1
 """
+#: The last is as the recipe has it by default. `helpdesk_smollm2` saves a CPU most of that work.
+VARIANTS = {"default": "Rounds.lag = 1", "no_lag": "Rounds.lag = 0", "all_reflect": "Rounds.reflect_every = 1"}
 
 
-def measure(steps: int, lag: int) -> dict[str, Any]:
+def measure(steps: int, binding: str) -> dict[str, Any]:
     """The first step is left out, since it compiles."""
     with tempfile.TemporaryDirectory() as folder:
-        bindings = [*SETTINGS.strip().splitlines(), f"Rounds.steps = {steps}", f"Rounds.lag = {lag}"]
+        bindings = [*SETTINGS.strip().splitlines(), f"Rounds.steps = {steps}", binding]
         comap_jax.train("helpdesk_smollm2", workdir=folder, bindings=bindings)
         lines = list(map(json.loads, pathlib.Path(folder, "metrics.jsonl").read_text().splitlines()))
     later = [line for line in lines if line["event"] in ("collect", "train") and line["step"] > 1]
@@ -37,5 +39,5 @@ def measure(steps: int, lag: int) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    count = int(sys.argv[1]) if sys.argv[1:] else 6
-    keep("slow_steps", {"steps": count, "default": measure(count, 1), "no_lag": measure(count, 0)})
+    count = int(sys.argv[1]) if sys.argv[1:] else 4
+    keep("slow_steps", {"steps": count} | {name: measure(count, binding) for name, binding in VARIANTS.items()})
