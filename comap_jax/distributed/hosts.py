@@ -66,7 +66,8 @@ class Hosts:
                 return work()
             finally:
                 self._interruptible = False
-                all(self._meanwhile)
+                for _ in self._meanwhile:
+                    pass
 
         parts = self._everywhere(interruptibly)
         return [parts[index % self.count][index // self.count] for index in range(sum(map(len, parts)))]

@@ -9,6 +9,7 @@ from comap_jax.console import scored_apart
 from comap_jax.errors import UserError
 from comap_jax.evaluation.intervals import crossed
 from comap_jax.experiment.plan import IMITATION, round_name
+from comap_jax.storage.metrics_log import seconds_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,8 +62,7 @@ def splits_until(number: int) -> tuple[str, ...]:
 def seconds_until(number: int, metrics: Sequence[Mapping[str, Any]]) -> float:
     """Spent on collecting and learning by the end of a round, and not on evaluation."""
     splits = splits_until(number)
-    own = (record for record in metrics if record["stage"] in splits)
-    return sum((record.get("seconds") or 0) + (record.get("training_seconds") or 0) for record in own)
+    return seconds_of(record for record in metrics if record["stage"] in splits)
 
 
 @dataclasses.dataclass(frozen=True)

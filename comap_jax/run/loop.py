@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import itertools
-import time
 
 from comap_jax.errors import Stopped
 from comap_jax.experiment.plan import RunStep
@@ -35,15 +34,15 @@ def finish(run: OpenRun) -> None:
         for step, following in itertools.zip_longest(steps := run.plan[learner.steps :], steps[1:]):
             if monitor.has_learnt_all(run, step):
                 break
-            began = time.monotonic()
             try:
-                if not (shards and step.lags):
+                if not (shards and step.lags):  # Else it was played while the last step was learnt.
                     shards = collect(run, step, learner.state)
                 _remember(run, step, learner)
-                updates = monitor.recorded(run, step, learner.begin(step, shards), began)
+                updates = monitor.recorded(run, step, learner.begin(step, shards))
                 if following and following.lags:
                     collect(run, following, learner.state, meanwhile=updates)
-                all(updates)
+                for _ in updates:
+                    pass
             except Stopped:
                 learner.save()
                 raise

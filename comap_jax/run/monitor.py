@@ -10,6 +10,7 @@ from comap_jax.evaluation.collected import step_metrics
 from comap_jax.experiment.plan import RunStep
 from comap_jax.objectives.policy import PolicyGradient
 from comap_jax.run.resources import OpenRun
+from comap_jax.storage.metrics_log import seconds_of
 
 #: What a step's episodes may hold for the policy to learn from.
 _LESSONS = ("groups_with_advantage", "better_actions", "imagined_episodes", "expert_queries")
@@ -27,14 +28,14 @@ class Cadence:
         return due
 
 
-def recorded(run: OpenRun, step: RunStep, learning: Iterator[int], began: float) -> Iterator[int]:
+def recorded(run: OpenRun, step: RunStep, learning: Iterator[int]) -> Iterator[int]:
     """The step's updates, which are followed by its line of the log."""
     yield from learning
-    seconds = time.monotonic() - began
     shards, updates = (run.log.of_step(event, step.number) for event in ("collect", "train"))
     idle = step.objective.has(PolicyGradient) and not any(it.get(name) for it in shards for name in _LESSONS)
     figures = step_metrics(shards, updates) | ({"entropy": None} if step.imitates else {})
-    figures |= {"idle_steps": _before(run, step).get("idle_steps", 0) + 1 if idle else 0, "step_seconds": seconds}
+    figures |= {"idle_steps": _before(run, step).get("idle_steps", 0) + 1 if idle else 0}
+    figures["step_seconds"] = seconds_of(shards + updates)
     run.log.record("step", step.split, step.number, 0, figures)
     run.console.step(step.number, len(run.plan), figures)
 

@@ -117,6 +117,11 @@ class MetricsLog:
         return event_pb2.Event(wall_time=record["time"], step=step, summary=summary_pb2.Summary(value=values))
 
 
+def seconds_of(records: Iterable[Mapping[str, Any]]) -> float:
+    """Spent on the collecting and learning that these lines tell of."""
+    return sum((record.get("seconds") or 0) + (record.get("training_seconds") or 0) for record in records)
+
+
 def _flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, float]]:
     for name, value in values.items():
         if isinstance(value, Mapping):
