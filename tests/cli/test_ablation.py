@@ -99,7 +99,9 @@ def test_every_packaged_ablation_is_another_experiment(base):
     off = "no_feedback_distillation" if "qwen" in base else "no_foresight"
     variants.remove(f"ablations/{off}")  # Its recipe has none.
     overlays = ([], ["paper"], *([name] for name in variants))
-    experiments = [configuration.load([base, "imagination", "self_distillation", *overlay], [])[0] for overlay in overlays]
+    experiments = [
+        configuration.load([base, "imagination", "self_distillation", *overlay], [])[0] for overlay in overlays
+    ]
     for experiment in experiments:
         experiment.check_trainable()
     assert len({repr(experiment.identity()) for experiment in experiments}) == len(experiments) > 11

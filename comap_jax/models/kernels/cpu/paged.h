@@ -46,6 +46,11 @@ inline float weigh(float* scores, Index live, Index count) {
   return sum_of(total);
 }
 
+// A decoded token reads each page once, so the next is asked for while this one is read.
+inline void fetch(const float* row, Index count) {
+  for (Index i = 0; i < count; i += 16) __builtin_prefetch(row + i, 0, 2);
+}
+
 // Queries and outputs are [lanes, length, kv_heads, group, head_dim]. A lane's padding follows its tokens.
 inline ffi::Error paged_attend(ffi::ThreadPool pool, Floats keys, Floats values, Integers layer, Integers pages,
                                Integers positions, Floats queries, Result outputs) {
@@ -72,17 +77,19 @@ inline ffi::Error paged_attend(ffi::ThreadPool pool, Floats keys, Floats values,
     for (Index row = 0; row < rows; ++row) copy(queries.typed_data() + place(row), dim, vectors + row * dim);
     for (Index first = 0; first < live; first += size) {
       const float* page = keys.typed_data() + cache.start(listed[first / size], head);
+      const float* next = first + size < live ? keys.typed_data() + cache.start(listed[first / size + 1], head) : page;
       multiply(
           rows, std::min(size, count - first), dim, [=](Index row, Index d) { return vectors[row * dim + d]; },
-          [=](Index d) { return page + d * size; }, [=](Index row) { return scores + row * count + first; });
+          [=](Index d) { return fetch(next + d * size, size), page + d * size; }, [=](Index row) { return scores + row * count + first; });
     }
     for (Index row = 0; row < rows; ++row) totals[row] = weigh(scores + row * count, own[row / group] + 1, count);
     std::fill_n(vectors, rows * dim, 0.f);
     for (Index first = 0; first < live; first += size) {
       const float* page = values.typed_data() + cache.start(listed[first / size], head);
+      const float* next = first + size < live ? values.typed_data() + cache.start(listed[first / size + 1], head) : page;
       multiply<true>(
           rows, dim, std::min(size, live - first), [=](Index row, Index k) { return scores[row * count + first + k]; },
-          [=](Index k) { return page + k * dim; }, [=](Index row) { return vectors + row * dim; });
+          [=](Index k) { return fetch(next + k * dim, dim), page + k * dim; }, [=](Index row) { return vectors + row * dim; });
     }
     for (Index row = 0; row < rows; ++row)
       for (Index d = 0; d < dim; d += kWide)
