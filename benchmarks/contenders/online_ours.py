@@ -35,6 +35,7 @@ PolicyGradient.weight = 1.0
 Advantages.step_weight = 0.0
 Rounds.count = 1
 Rounds.steps = 10000
+Rounds.lag = 0
 Rounds.tasks = {routing.TASKS}
 Rounds.group_size = {routing.GROUP_SIZE}
 Rounds.learning_rate = {routing.LEARNING_RATE}
