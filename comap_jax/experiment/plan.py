@@ -1,7 +1,6 @@
 """The steps of a run: where each one's episodes come from, and what learns from them."""
 
 import dataclasses
-from typing import Any
 
 from comap_jax.experiment.settings import Experiment
 from comap_jax.models.roles import WORLD_MODEL
@@ -39,7 +38,7 @@ class RunStep:
     of: int = 1
     #: The part of the learning rate's schedule that it covers.
     span: tuple[float, float] = (0.0, 1.0)
-    #: Its episodes are played while the step before is learnt, by the weights that this began with.
+    #: Its episodes are played while the step before is learnt, by the weights that that step began with.
     lags: bool = False
     #: Its episodes are the expert's, or a file's.
     imitates: bool = False
@@ -103,7 +102,8 @@ def plan(experiment: Experiment, warms_up: bool = True) -> list[RunStep]:
         before, length = (0, 1) if experiment.optimizer.restarts else (number - 1, rounds.count)
         for index in range(rounds.steps):
             start, stop = ((before + (index + end) / rounds.steps) / length for end in (0, 1))
-            place: dict[str, Any] = {"number": first.number + index, "index": index, "span": (start, stop)}
             lags = experiment.lags and index > 0 and bool(objective.learners)
-            steps.append(dataclasses.replace(first, **place, lags=lags))
+            steps.append(
+                dataclasses.replace(first, number=first.number + index, index=index, span=(start, stop), lags=lags)
+            )
     return steps

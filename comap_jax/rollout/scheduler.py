@@ -86,24 +86,25 @@ class _Playing:
         self.count += len(calls)
 
     def earliest(self) -> list[tuple[int, Any]]:
-        self.now, sent = max(self.now, due := min(self._due)), self._due.pop(due)
-        self._wait(sent, all)
+        due = min(self._due)
+        self.now, sent = max(self.now, due), self._due.pop(due)
+        self._wait(sent, futures.ALL_COMPLETED)
         return self._taken(sent)
 
     def arrived(self, wait: bool) -> list[tuple[int, Any]]:
         sent = [replies for due in list(self._due) for replies in self._due.pop(due)]
         if wait:
-            self._wait(sent, any)
+            self._wait(sent, futures.FIRST_COMPLETED)
         done, waiting = futures.wait(sent, timeout=0)
         self._due[self.now] += waiting
         return self._taken(done)
 
-    def _wait(self, sent: list[Replies], enough: Callable[[Iterable[bool]], bool]) -> None:
-        began = time.perf_counter()
+    def _wait(self, sent: list[Replies], until: str) -> None:
+        began, enough = time.perf_counter(), all if until == futures.ALL_COMPLETED else any
         while self._pool.is_slow and not enough(replies.done() for replies in sent) and self._meanwhile():
             pass
         self.seconds_lent += time.perf_counter() - began
-        futures.wait(sent, return_when=futures.ALL_COMPLETED if enough is all else futures.FIRST_COMPLETED)
+        futures.wait(sent, return_when=until)
 
     def _taken(self, done: Iterable[Replies]) -> list[tuple[int, Any]]:
         """By slot, so that it makes no difference which worker has which."""

@@ -144,7 +144,7 @@ class Learner:
                     tracing.close()
                 if update % settings.log_steps == 0:
                     log()
-                if run.context.is_slow:  # The sampler may have work again by the time that this ends.
+                if run.experiment.lags and run.context.is_slow:  # The sampler may have work again once this ends.
                     meter.wait()
                 with meter.paused():
                     yield update

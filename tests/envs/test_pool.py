@@ -43,6 +43,12 @@ def step(env, action):
     return env.step(action).text
 
 
+def wait_for(env, path, ballast=None):
+    while not path.exists():
+        time.sleep(0.01)
+    return ballast
+
+
 def process_id(env):
     return os.getpid()
 
@@ -118,11 +124,6 @@ def test_a_lost_worker_is_replaced_and_its_episodes_do_not_go_on(accident, cause
 
 
 def test_submit_returns_before_a_large_batch_has_run(tmp_path):
-    def wait_for(env, path, ballast):
-        while not path.exists():
-            time.sleep(0.01)
-        return ballast
-
     with Pool(Tally, 1, timeout=30) as pool:
         (first,) = pool.submit([Call(0, wait_for, (tmp_path / "go", bytes(2**23)))])
         (second,) = pool.submit([Call(0, reset, ("a",))])

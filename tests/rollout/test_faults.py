@@ -7,7 +7,7 @@ from comap_jax.envs.pool import Pool
 from comap_jax.errors import UserError
 from comap_jax.rollout import moves
 from comap_jax.rollout.scheduler import Scheduler
-from tests.envs.test_pool import Tally, reset, step
+from tests.envs.test_pool import Tally, reset, step, wait_for
 
 RUBBISH = {
     "nothing": (lambda env: None, "NoneType"),
@@ -41,10 +41,6 @@ def test_rubbish_and_leaks_are_counted_and_played_again_and_stop_the_run_if_they
 
 
 def test_other_work_is_done_while_a_slow_game_is_waited_for_and_only_then(tmp_path):
-    def wait_for(env, path):
-        while not path.exists():
-            time.sleep(0.01)
-
     pieces = []
 
     def meanwhile():
@@ -60,10 +56,6 @@ def test_other_work_is_done_while_a_slow_game_is_waited_for_and_only_then(tmp_pa
 
 
 def test_out_of_order_a_stuck_environment_holds_up_only_its_own_episode(tmp_path):
-    def wait_for(env, path):
-        while not path.exists():
-            time.sleep(0.01)
-
     async def stuck(slot):
         await slot.call(wait_for, tmp_path / "go")
         return await slot.call(reset, "freed")
