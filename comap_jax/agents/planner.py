@@ -62,7 +62,7 @@ class Planner:
     budget: Count = 64
     #: A line costs this much a step, plus the negative log-probability of its actions and replies. The cheapest
     #: line goes first.
-    step_cost: ClassVar[float] = 0.1
+    step_cost: ClassVar[float] = 0.0
     #: A line is cut where the world model gives any token of its prediction less probability than this.
     least_confidence: ClassVar[float] = 0.5
     #: While real episodes are collected, the share of actions drawn evenly from those that a search might try.

@@ -62,7 +62,7 @@ async def try_drafts(slot: Slot, episode: Episode, actor: Actor) -> tuple[Episod
             verdicts.append(Verdict(False, episode.success, episode.success))
         elif await _play_again(slot, transcript):
             seen, branch = await slot.call(moves.step, drafted.text), transcript.fork()
-            outcome, won = transcript.as_foreseen(seen.text), seen.success
+            outcome, won = transcript.as_foreseen(seen.text, Ending.of(seen)), seen.success
             branch.record(Step(drafted), seen.text)
             if not seen.done and len(branch.steps) < actor.max_steps:
                 branch.offer(seen.admissible)

@@ -17,6 +17,7 @@ from comap_jax.agents.mcts import Lats, Mcts
 from comap_jax.agents.planner import Planner
 from comap_jax.agents.proplay import ProPlay
 from comap_jax.agents.react import React
+from comap_jax.agents.screen import Screen
 from comap_jax.agents.search import ModelScorer, ProgressScorer
 from comap_jax.agents.thoughts import ChainOfThought, SelfConsistency, TreeOfThoughts
 from comap_jax.envs.shared.chat import Endpoint
@@ -37,7 +38,7 @@ from comap_jax.world_models.oracle import OracleWorldModel
 from comap_jax.world_models.trained import TrainedWorldModel
 
 _AGENTS = (Comap, Planner, React, ChainOfThought, SelfConsistency, TreeOfThoughts, ProPlay, EvoAgent)
-_SEARCHES = (Lats, Lookahead, Mcts, Verifier, Foresight, ModelScorer, ProgressScorer)
+_SEARCHES = (Screen, Lats, Lookahead, Mcts, Verifier, Foresight, ModelScorer, ProgressScorer)
 _WORLD_MODELS = (TrainedWorldModel, MemoryWorldModel, CodeWorldModel, OracleWorldModel)
 _POSTPROCESSORS = (Synthesis, PredictionSamples, Selection)
 _MODELS = (Lora, Endpoint, LocalModel, Embedder)

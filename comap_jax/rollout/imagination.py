@@ -25,29 +25,38 @@ class Imagination:
     #: How many tasks a step searches. Each costs a reset, and no step.
     openings: Count = 1024
     planner: Planner = dataclasses.field(default_factory=Planner)
-    #: This share of them goes first, and its wins are played again for real. Those steps correct the world model.
+    #: They are searched in waves of this share. The first wave's wins are played again for real.
     checked: ClassVar[float] = 0.1
-    #: If a smaller share of a shard's checked wins holds up, the world model is not trusted with the rest.
-    least_held_up: ClassVar[float] = 0.7
+    #: So are the next wave's, for as long as a smaller share of the checked wins has held up.
+    least_held_up: ClassVar[float] = 0.9
 
     @property
     def replay(self) -> int:
         """How many imagined wins of all the steps so far are mixed into each epoch, if half as many exist."""
         return 5 * self.openings
 
-    def episodes(self, actor: Actor, tasks: Sequence[Group], seed: str, run: RunJobs) -> list[Episode]:
-        """Practice on these numbered tasks. Its groups are negative, which tells it from the agent's own episodes."""
+    def episodes(
+        self, actor: Actor, tasks: Sequence[Group], seed: str, run: RunJobs, real_steps: float = math.inf
+    ) -> list[Episode]:
+        """Practice on these numbered tasks. Its groups are negative, which tells it from the agent's own episodes.
+
+        A world model that is not trusted gets the real steps: checking ends the practice once it has taken that many.
+        """
 
         def practised(part: Sequence[Group], check: bool) -> list[Episode]:
             job = functools.partial(self.practise, actor=actor, check=check)
             jobs = [functools.partial(job, task=task, seed=f"{seed}/{number}", group=~number) for number, task in part]
             return list(itertools.chain.from_iterable(run(jobs)))
 
-        first = math.ceil(self.checked * len(tasks))
-        checked = practised(tasks[:first], check=True)
-        held = [episode.success for episode in checked if episode.imagined]
-        trusted = sum(held) >= self.least_held_up * max(len(held), 1) or not first
-        return checked + practised(tasks[first:], check=False) if trusted else checked
+        checked, wave = list[Episode](), max(1, math.ceil(self.checked * len(tasks)))
+        for first in range(0, len(tasks), wave):
+            checked += practised(tasks[first : first + wave], check=True)
+            held = [episode.success for episode in checked if episode.imagined]
+            if held and sum(held) >= self.least_held_up * len(held):
+                return checked + practised(tasks[first + wave :], check=False)
+            if not held or sum(episode.real_steps for episode in checked) >= real_steps:
+                break
+        return checked
 
     async def practise(self, slot: Slot, actor: Actor, task: str, seed: str, group: int, check: bool) -> list[Episode]:
         """Nothing if no win was found. Otherwise the imagined episode, and with `check` its real replay.

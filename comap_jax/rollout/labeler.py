@@ -157,7 +157,8 @@ class Labeler:
         if not (others := sorted(self._outcomes.keys() - {step.action.text, step.draft.text})):
             return step
         seen = self._outcomes[other := self.rng.choice(others)]
-        learnt = prompts.action(other), self.transcript.as_foreseen(seen.text), prompts.ending(Ending.of(seen))
+        ending = Ending.of(seen)
+        learnt = prompts.action(other), self.transcript.as_foreseen(seen.text, ending), prompts.ending(ending)
         return step.with_extra(TRIED, [[text.ids for text in learnt]])
 
     async def _probe(self, actions: set[str]) -> None:
@@ -168,14 +169,12 @@ class Labeler:
 
     async def _gate(self, step: Step, drafted: Text) -> Step:
         transcript, seen = self.transcript, self._outcomes[drafted.text]
-        ending = transcript.history.prompts.ending(Ending.of(seen))
-        step = dataclasses.replace(step, draft_outcome=transcript.as_foreseen(seen.text), draft_ending=ending)
+        real, ending = transcript.as_foreseen(seen.text, Ending.of(seen)), Ending.of(seen)
+        step = dataclasses.replace(step, draft_outcome=real, draft_ending=transcript.history.prompts.ending(ending))
         if not step.prediction:
             return step
         if self._agreement == UNKNOWN:
-            reference = (
-                (await self.ask_teacher(drafted, step.draft_outcome)).text if self.supervision.teacher else seen.text
-            )
+            reference = (await self.ask_teacher(drafted, real) if self.supervision.teacher else real).text
             self._agreement = delta_f1(transcript.language, transcript.beliefs.known, step.prediction.text, reference)
         gated = self._agreement < self.supervision.settings.tau_wm
         return dataclasses.replace(step, agreement=self._agreement, state_gated=gated)

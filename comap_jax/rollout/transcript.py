@@ -25,17 +25,19 @@ class Transcript:
         self.steps: list[Step] = []
         self.scratch: dict[str, Any] = {}
         self._tried: set[tuple[Facts, str]] = set()
-        self._is_structured = prompts.settings.target != "observation"
 
-    def as_foreseen(self, reply: str) -> Text:
+    def as_foreseen(self, reply: str, ending: Ending | None = None) -> Text:
         """A real reply, in the form that predictions take."""
-        prompts = self.history.prompts
-        if self._is_structured:
-            reply = as_target(prompts.settings.target, self.beliefs.known, self.beliefs.after(reply).known)
-        elif prompts.settings.grids and self.language.refuses(reply):
-            # Whether a move is blocked is learnt far sooner cell by cell than as a reply's first word.
-            reply = split_grid(self.history.latest_drawing)[1] or reply
-        return prompts.observation(reply)
+        return self.history.prompts.observation(self._foreseen(reply, ending))
+
+    def _foreseen(self, reply: str, ending: Ending | None) -> str:
+        settings = self.history.prompts.settings
+        if settings.target != "observation":
+            return as_target(settings.target, self.beliefs.known, self.beliefs.after(reply).known)
+        if not settings.grids or split_grid(reply)[1] or not (grid := split_grid(self.history.latest_drawing)[1]):
+            return reply
+        # Whether a move is blocked, or is fatal, is learnt far sooner cell by cell than as a reply's first word.
+        return grid if self.language.refuses(reply) else f"{grid}\n{reply}" if ending and ending.done else reply
 
     def offer(self, actions: Sequence[str]) -> None:
         """Holds the next decision to the actions that the game lists, if the settings say so."""
@@ -53,9 +55,8 @@ class Transcript:
         """An imported demonstration may lack its last reply, and says nothing of rewards."""
         attempt = (self.beliefs.known, self.language.canonical(step.action.text))
         observation = ABSENT if text is None else self.history.prompts.observation(text)
-        differs = self._is_structured or (self.history.prompts.settings.grids and self.language.refuses(text or ""))
-        state = self.as_foreseen(observation.text) if observation and differs else ABSENT
-        state = ABSENT if state == observation else state
+        foreseen = self._foreseen(observation.text, ending) if observation else ""
+        state = ABSENT if foreseen == observation.text else self.history.prompts.observation(foreseen)
         step = dataclasses.replace(
             step,
             observation=observation,

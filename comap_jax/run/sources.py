@@ -28,6 +28,9 @@ from comap_jax.training.step import TrainState
 from comap_jax.world_models.protocol import Remembers
 from comap_jax.world_models.trained import TrainedWorldModel
 
+#: Of a step's real steps, about this many may go on checking imagined wins.
+_CHECKED_SHARE = 2 / 3
+
 
 def collect(run: OpenRun, step: RunStep, state: TrainState, meanwhile: Iterable[int] = ()) -> int:
     """Writes the step's shards that are missing, sampling from `state`. Returns how many shards it has.
@@ -107,10 +110,11 @@ class _Shards:
 
         seed, groups = f"{self._seed}/imagination", _groups(self._run, step, self._actor)
         openings = list(itertools.islice(self._stream(seed), index, self._openings, self.count))
-        practice = self._experiment.imagination.episodes(self._actor, openings, seed, run)
+        budget = (step.real_steps or math.inf) / self.count
+        practice = self._experiment.imagination.episodes(self._actor, openings, seed, run, _CHECKED_SHARE * budget)
         spare = itertools.islice(self._stream(self._seed), len(self._groups) + index, None, self.count)
         if step.real_steps:
-            left = step.real_steps / self.count - sum(episode.real_steps for episode in practice)
+            left = budget - sum(episode.real_steps for episode in practice)
             return practice + groups.within(left, self._run.context.max_steps, spare, run)
 
         episodes = groups.play(own, run)

@@ -1,0 +1,76 @@
+"""Passes over the policy's drafts that would be refused, for the likeliest that would not."""
+
+import dataclasses
+import heapq
+from collections.abc import AsyncIterator
+from typing import ClassVar
+
+from comap_jax.agents.agent import Agent, Turn
+from comap_jax.data.episode import Step, Text
+from comap_jax.data.prompts import command
+from comap_jax.models.tokenizer import Tokens
+from comap_jax.objectives.policy import NO_OP
+from comap_jax.objectives.world import NEAR_MISSES
+
+#: Many drafts differ only in their thoughts, so more are written than are tried.
+_MOST_DRAFTS, _MOST_TRIED = 24, 8
+
+
+@dataclasses.dataclass(frozen=True)
+class Screen:
+    """The world model says which would be refused. While collecting the game does, and both models learn from that."""
+
+    @property
+    def collector(self) -> Agent:
+        return Probing()
+
+    async def decide(self, turn: Turn) -> Step:
+        draft = await turn.policy.draft(turn.history)
+        drafted = command(turn.history, draft)
+        first = Step(drafted, draft, await turn.predict(turn.history, drafted))
+        async for _, action in _candidates(turn, draft):
+            foreseen = first.prediction if action == drafted else await turn.predict(turn.history, action)
+            if not turn.language.refuses(foreseen.text):
+                return _played(turn, dataclasses.replace(first, action=action, revised=action != drafted))
+        return _played(turn, first)
+
+
+@dataclasses.dataclass(frozen=True)
+class Probing:
+    """Tries each draft for real, and takes it back. The first that is accepted is played, and stands as the draft."""
+
+    sees_the_future: ClassVar[bool] = True
+
+    async def decide(self, turn: Turn) -> Step:
+        assert turn.probe
+        first, verdicts = await turn.policy.draft(turn.history), []
+        step = Step(command(turn.history, first), first).with_extra(NO_OP, True)
+        async for draft, action in _candidates(turn, first):
+            seen = await turn.probe([action.text])
+            verdicts.append((action.ids, turn.history.prompts.observation(seen.text).ids[0]))
+            if not turn.language.refuses(seen.text):
+                step = Step(action, draft, overruled=draft != first)
+                break
+        return _played(turn, step.with_extra(NEAR_MISSES, verdicts))
+
+
+async def _candidates(turn: Turn, first: Text) -> AsyncIterator[tuple[Text, Text]]:
+    """Drafts and their actions, `first` and then from likely to unlikely. An action comes once, and never if the
+    episode has played it from the same beliefs."""
+    known, met, draft = turn.beliefs.known, set[str](), first
+    starts: list[tuple[float, Tokens]] = [(0.0, ())]
+    for _ in range(_MOST_DRAFTS):
+        action = command(turn.history, draft)
+        if action.text not in met and (known, action.text) not in turn.scratch.get("played", ()):
+            met.add(action.text)
+            yield draft, action
+        if not starts or len(met) == _MOST_TRIED:
+            return
+        draft, others = await turn.policy.likeliest(turn.history, heapq.heappop(starts)[1])
+        for start, log_prob in others:
+            heapq.heappush(starts, (-log_prob, start))
+
+
+def _played(turn: Turn, step: Step) -> Step:
+    turn.scratch.setdefault("played", set()).add((turn.beliefs.known, step.action.text))
+    return step
