@@ -11,6 +11,7 @@ from comap_jax.data.prompts import command
 from comap_jax.models.tokenizer import Tokens
 from comap_jax.objectives.policy import NO_OP
 from comap_jax.objectives.world import NEAR_MISSES
+from comap_jax.rollout.near_misses import NearMisses
 
 #: Many drafts differ only in their thoughts, so more are written than are tried.
 _MOST_DRAFTS, _MOST_TRIED = 24, 8
@@ -42,15 +43,18 @@ class Probing:
     sees_the_future: ClassVar[bool] = True
 
     async def decide(self, turn: Turn) -> Step:
+        first, legal, replies = await turn.policy.draft(turn.history), turn.scratch.get("legal", ()), {}
+        step, prompts = Step(command(turn.history, first), first).with_extra(NO_OP, True), turn.history.prompts
         assert turn.probe
-        first, verdicts = await turn.policy.draft(turn.history), []
-        step = Step(command(turn.history, first), first).with_extra(NO_OP, True)
         async for draft, action in _candidates(turn, first):
-            seen = await turn.probe([action.text])
-            verdicts.append((action.ids, turn.history.prompts.observation(seen.text).ids[0]))
+            seen = replies[action.text] = await turn.probe([action.text])
             if not turn.language.refuses(seen.text):
-                step = Step(action, draft, overruled=draft != first)
+                step, turn.scratch["legal"] = Step(action, draft, overruled=draft != first), seen.admissible
                 break
+        misses = NearMisses([step.action.text, *(action for action, _ in turn.history.past)], turn.policy.seed)
+        for miss in (*misses.draw(legal, 1), *misses.pairs(legal, 1)) if legal else ():
+            replies[miss] = replies.get(miss) or await turn.probe([miss])
+        verdicts = [(prompts.action(it).ids, prompts.observation(seen.text).ids[0]) for it, seen in replies.items()]
         return _played(turn, step.with_extra(NEAR_MISSES, verdicts))
 
 
