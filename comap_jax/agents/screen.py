@@ -2,6 +2,7 @@
 
 import dataclasses
 import heapq
+import math
 from collections.abc import AsyncIterator
 from typing import ClassVar
 
@@ -21,6 +22,9 @@ _MOST_DRAFTS, _MOST_TRIED = 24, 8
 class Screen:
     """The world model says which would be refused. While collecting the game does, and both models learn from that."""
 
+    #: A refusal is believed only if it is this likely. Half of the verdicts learnt are refusals, and few drafts are.
+    sure: ClassVar[float] = 0.8
+
     @property
     def collector(self) -> Agent:
         return Probing()
@@ -31,7 +35,7 @@ class Screen:
         first = Step(drafted, draft, await turn.predict(turn.history, drafted))
         async for _, action in _candidates(turn, draft):
             foreseen = first.prediction if action == drafted else await turn.predict(turn.history, action)
-            if not turn.language.refuses(foreseen.text):
+            if not turn.language.refuses(foreseen.text) or math.exp(sum(foreseen.log_probs)) < self.sure:
                 return _played(turn, dataclasses.replace(first, action=action, revised=action != drafted))
         return _played(turn, first)
 

@@ -98,8 +98,11 @@ class Experiment:
         return isinstance(self.agent, Comap | Planner)
 
     def agent_of(self, number: int) -> Agent:
-        """The agent that plays with the weights of a round, or collects for it."""
+        """The agent that plays with the weights of a round."""
         return self.agent if self.rounds.action_gate or not number else _ungated(self.agent)
+
+    def collector_of(self, number: int) -> Agent:
+        return self.rounds.collector or getattr(agent := self.agent_of(number), "collector", agent)
 
     @property
     def teachers(self) -> list[Teaches]:

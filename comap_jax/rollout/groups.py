@@ -14,10 +14,13 @@ from comap_jax.rollout.foresight import Outlooks
 from comap_jax.rollout.postprocessing.protocol import Postprocessor, Setting
 from comap_jax.rollout.scheduler import Job, Slot
 from comap_jax.rollout.tasks import episode_seed
+from comap_jax.world_models.protocol import sees_the_future
 
 #: A group's number, and its task.
 Group = tuple[int, str]
 RunJobs = Callable[[Sequence[Job[Any]]], list[Any]]
+#: Until it is known, an agent that tries actions for real is taken to need this many times the steps.
+_PROBING_COST = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,6 +64,7 @@ class Groups:
         may = self.actor.supervision
         probes = min(may.settings.probes, may.settings.candidates) if self.foresees and may and may.snapshots else 0
         episodes, played, spent, cost = list[Episode](), 0, 0, most_each * (1.5 * self.size + probes / 2)
+        cost *= _PROBING_COST if sees_the_future(self.actor.agent) else 1
         while not played or real_steps - spent > cost / 2:
             count = max(1, int(0.9 * (real_steps - spent) / cost))
             episodes += (wave := self.play(itertools.islice(groups, count), run))

@@ -17,6 +17,7 @@ from comap_jax.rollout import moves
 from comap_jax.rollout.episodes import Actor, Memories
 from comap_jax.rollout.scheduler import Scheduler
 from comap_jax.rollout.tasks import Splits
+from comap_jax.world_models.protocol import sees_the_future
 
 
 class RolloutContext(contextlib.AbstractContextManager["RolloutContext"]):
@@ -32,8 +33,8 @@ class RolloutContext(contextlib.AbstractContextManager["RolloutContext"]):
         held_out = experiment.evaluation.dev_tasks, experiment.evaluation.hold_out_scenes
         tested = settings.test_split, *settings.other_test_splits
         self.splits = Splits(self.env, settings.name, trained, tested, *held_out)
-        if experiment.sees_the_future and not self.env.has_snapshots:
-            raise UserError(f"An oracle or LATS needs snapshots, and this {settings.name} environment has none.")
+        if (experiment.sees_the_future or sees_the_future(experiment.collector_of(1))) and not self.env.has_snapshots:
+            raise UserError(f"An oracle, LATS or screening needs snapshots, and this {settings.name} game has none.")
         if experiment.warmup.near_misses and not (self.env.has_snapshots and self.env.has_expert):
             raise UserError(f"Warmup.near_misses needs an expert and snapshots, and {settings.name} lacks one.")
         if experiment.labeling.dagger and not self.env.has_expert:

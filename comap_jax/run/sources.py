@@ -155,10 +155,10 @@ async def _taught(actor: Actor, auxiliary: AuxiliaryLabeler, slot: Slot, task: s
 
 def _groups(run: OpenRun, step: RunStep, actor: Actor) -> Groups:
     experiment, rounds, distils = run.experiment, run.experiment.rounds, step.objective.world_teacher
-    agent, rewarded = experiment.agent_of(step.round or 0), step.advantages.use_rewards
+    rewarded = step.advantages.use_rewards
     player = dataclasses.replace(
         _labelling(run, step, actor),
-        agent=rounds.collector or getattr(agent, "collector", agent),
+        agent=experiment.collector_of(step.round or 0),
         predict_actions=bool(distils or rounds.postprocessors) or isinstance(experiment.world_model, Remembers),
         sample_predictions=isinstance(distils, SelfDistillation) and distils.sampled,
         max_steps=rounds.max_steps or actor.max_steps,
