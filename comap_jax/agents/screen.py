@@ -9,10 +9,10 @@ from typing import ClassVar
 from comap_jax.agents.agent import Agent, Turn
 from comap_jax.data.episode import Step, Text
 from comap_jax.data.prompts import command
+from comap_jax.envs.near_misses import NearMisses
 from comap_jax.models.tokenizer import Tokens
 from comap_jax.objectives.policy import NO_OP
 from comap_jax.objectives.world import NEAR_MISSES
-from comap_jax.rollout.near_misses import NearMisses
 
 #: Many drafts differ only in their thoughts, so more are written than are tried.
 _MOST_DRAFTS, _MOST_TRIED = 24, 8

@@ -5,9 +5,9 @@ import random
 from collections.abc import Sequence
 
 from comap_jax.envs.endings import Ending
+from comap_jax.envs.near_misses import NearMisses
 from comap_jax.envs.protocol import Environment, Language, Observation
 from comap_jax.errors import UserError
-from comap_jax.rollout.near_misses import NearMisses
 
 
 def reset(env: Environment, task: str) -> Observation:

@@ -10,6 +10,7 @@ from comap_jax import envs
 from comap_jax.backbones.settings import Model
 from comap_jax.data.episode import ABSENT
 from comap_jax.envs.alfworld.events import NAME
+from comap_jax.envs.near_misses import NearMisses
 from comap_jax.errors import UserError
 from comap_jax.experiment.sections import Env, Warmup
 from comap_jax.experiment.settings import Experiment
@@ -18,7 +19,6 @@ from comap_jax.objectives.policy import RefinedAction, Revise
 from comap_jax.objectives.term import Decision
 from comap_jax.objectives.world import NextState
 from comap_jax.rollout.demonstrations import read_demonstrations
-from comap_jax.rollout.near_misses import NearMisses
 from comap_jax.run.context import RolloutContext
 from comap_jax.run.demonstrations import Demonstrations
 from examples.guessing import Guessing
