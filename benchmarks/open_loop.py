@@ -14,7 +14,7 @@ import comap_jax
 from benchmarks.machine import keep
 from comap_jax.api import trained
 from comap_jax.data.episode import ABSENT, Episode
-from comap_jax.data.prompts import History
+from comap_jax.data.history import History
 from comap_jax.rollout.episodes import Actor
 from comap_jax.rollout.scheduler import Slot
 from comap_jax.run.context import RolloutContext
@@ -26,7 +26,7 @@ AHEAD = 4
 async def matches(slot: Slot, actor: Actor, episode: Episode) -> list[list[bool]]:
     """For each of the first steps, whether it is foreseen from the real history, and from the predicted one."""
     dreamt, found = History.of(actor.prompts, episode.opening), []
-    for history, step in list(actor.prompts.replay(episode))[:AHEAD]:
+    for history, step in list(History.along(actor.prompts, episode))[:AHEAD]:
         predictions = [await actor.predict(slot, it, step.action) for it in (history, dreamt)]
         found.append([exact_match(it.text, step.outcome.text) for it in predictions])
         dreamt = dreamt.after(dataclasses.replace(step, observation=predictions[1], state=ABSENT))

@@ -19,7 +19,7 @@ _EXPORTS = {
     "Step": "data.episode",
     "Term": "objectives.term",
     "Example": "data.rows",
-    "command": "data.prompts",
+    "command": "data.history",
 }
 __all__ = list(_EXPORTS)
 

@@ -62,6 +62,11 @@ class Console:
         if announce:
             self.say(f"{title}: done in {time.monotonic() - began:.0f} s {task.fields['note']}")
 
+    def clipped(self, count: float, tokens: int) -> None:
+        if count:
+            lost = f"{count:.0f} observations lost their middle, to fit in {tokens} tokens."
+            self.say(f"{lost} Prompting.context_length sets that.")
+
     def step(self, number: int, total: int, figures: Mapping[str, float | None]) -> None:
         shown = (form.format(figures[name]) for name, form in _OF_A_STEP.items() if figures[name] is not None)
         self.say(f"step {number}/{total}: {', '.join(shown)}")

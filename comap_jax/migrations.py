@@ -4,9 +4,10 @@ Format 1 is that of 07812be and of c352491, whose episodes have fewer columns. A
 training converts it, a whole file at a time. Every mixture of the two formats opens, so that can be stopped anywhere.
 """
 
+import dataclasses
 import pathlib
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from comap_jax.errors import UserError
@@ -106,3 +107,25 @@ def checkpoint_name(name: str) -> str:
 def _step_of(split: str) -> int:
     """In format 1, a run always had both steps of the warm-up, and then one step a round."""
     return 1 if split == "imitation" else 2 + int(split.removeprefix("round_"))
+
+
+def not_default(section: Any, name: str = "") -> Iterator[str]:
+    """The settings that differ from their classes' defaults. A run that is older than a setting had its default."""
+    for field in dataclasses.fields(section) if dataclasses.is_dataclass(section) else ():
+        value, inner = getattr(section, field.name), f"{name}.{field.name}" if name else field.name.capitalize()
+        default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+        if isinstance(value, Mapping):
+            yield from (f"{inner}.{key}" for key in value)
+        elif isinstance(value, list | tuple):
+            yield from [inner] if tuple(value) != default else []
+            yield from (it for part in value for it in not_default(part, f"{inner}.{type(part).__name__}"))
+        elif dataclasses.is_dataclass(value) and isinstance(value, type(default)):
+            yield from not_default(value, inner)
+        elif value != default:
+            yield inner
+
+
+def instead_of(kind: Any, name: str) -> str:
+    """What stands in the place of a setting of this class that is gone. Nothing, if it is not one."""
+    is_a_constant = hasattr(kind, name) and name not in (field.name for field in dataclasses.fields(kind))
+    return REPLACED.get(f"{kind.__name__}.{name}") or (f"it is always {getattr(kind, name)!r}" if is_a_constant else "")

@@ -1,8 +1,11 @@
-"""The ranges that a setting may have, and how to vary what is not a setting."""
+"""The types and ranges that a setting may have, and how to vary what is not a setting."""
 
+import collections.abc
 import dataclasses
 import functools
 import math
+import types
+import typing
 from typing import Annotated, Any, NamedTuple, TypeVar
 
 T = TypeVar("T")
@@ -31,3 +34,26 @@ def fixing(part: T, **constants: Any) -> T:
 @functools.cache
 def _subclass(kind: type, constants: tuple[tuple[str, Any], ...]) -> type:
     return type(kind.__name__, (kind,), dict(constants))
+
+
+def fault_of(value: Any, hint: Any) -> str:
+    """What keeps a value from fitting its annotation, if anything does."""
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if origin in (types.UnionType, typing.Union):  # Always with None.
+        return "" if value is None else fault_of(value, arguments[0])
+    if origin is typing.Literal:
+        return "" if value in arguments else f"must be one of {', '.join(arguments)}"
+    if origin is typing.Annotated:
+        kind, (low, high) = arguments
+        if fault := fault_of(value, kind):
+            return fault
+        return (
+            "" if low <= value <= high else f"must be at most {high:,}" if value > high else f"must be at least {low}"
+        )
+    if origin is collections.abc.Sequence:
+        fits = isinstance(value, list | tuple) and not any(fault_of(item, arguments[0]) for item in value)
+    elif hint in (int, float):
+        fits = isinstance(value, hint | int) and not isinstance(value, bool)
+    else:
+        fits = isinstance(value, origin or hint)
+    return "" if fits else f"should be of type {getattr(hint, '__name__', hint)}"

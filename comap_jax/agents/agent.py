@@ -6,7 +6,7 @@ from typing import Any, Protocol, runtime_checkable
 
 from comap_jax.agents.policy import Policy
 from comap_jax.data.episode import Step, Text
-from comap_jax.data.prompts import History
+from comap_jax.data.history import History
 from comap_jax.envs.endings import Ending
 from comap_jax.envs.protocol import Language, Observation
 from comap_jax.world_models.beliefs import Beliefs

@@ -8,8 +8,8 @@ from typing import ClassVar, Literal
 from comap_jax.agents.agent import Turn
 from comap_jax.agents.search import Line, ProgressScorer, Scorer, best_of, choice, imagine, propose
 from comap_jax.data.episode import Step
+from comap_jax.data.history import command
 from comap_jax.data.lessons import AuxiliaryExample, Shown
-from comap_jax.data.prompts import command
 from comap_jax.settable import Count, Share
 
 

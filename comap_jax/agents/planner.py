@@ -10,7 +10,8 @@ from typing import ClassVar, NamedTuple
 from comap_jax.agents.agent import Agent, Turn
 from comap_jax.agents.comap import Comap
 from comap_jax.data.episode import Step, Text
-from comap_jax.data.prompts import History, Prompt, command
+from comap_jax.data.history import History, command
+from comap_jax.data.prompts import Prompt
 from comap_jax.envs.endings import Ending
 from comap_jax.envs.protocol import Facts
 from comap_jax.models.tokenizer import Tokens

@@ -12,7 +12,8 @@ import numpy as np
 import scipy.special
 
 from comap_jax.data.episode import ABSENT, Text
-from comap_jax.data.prompts import History, Prompt, Prompts, flatten
+from comap_jax.data.history import History
+from comap_jax.data.prompts import Prompt, Prompts, flatten
 from comap_jax.models.tokenizer import Tokens
 from comap_jax.sampling.requests import Completion
 from comap_jax.settable import Scale, Within

@@ -14,8 +14,8 @@ from comap_jax.agents.agent import Turn
 from comap_jax.agents.search import as_note
 from comap_jax.data.actions import listed
 from comap_jax.data.episode import Episode, Step
+from comap_jax.data.history import command
 from comap_jax.data.lessons import AuxiliaryExample, Shown
-from comap_jax.data.prompts import command
 from comap_jax.envs.protocol import Language
 from comap_jax.models.embedding import Embedder, Vector
 from comap_jax.settable import Amount

@@ -4,7 +4,7 @@ import dataclasses
 
 from comap_jax.agents.agent import Turn
 from comap_jax.data.episode import Step
-from comap_jax.data.prompts import command
+from comap_jax.data.history import command
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import ClassVar
 
 from comap_jax.agents.agent import Agent, Turn
 from comap_jax.data.episode import Step, Text
-from comap_jax.data.prompts import command
+from comap_jax.data.history import command
 from comap_jax.envs.near_misses import NearMisses
 from comap_jax.models.tokenizer import Tokens
 from comap_jax.objectives.policy import NO_OP

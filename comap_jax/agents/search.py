@@ -8,8 +8,8 @@ from typing import ClassVar, Protocol, runtime_checkable
 
 from comap_jax.agents.agent import Turn
 from comap_jax.data.episode import ABSENT, Step, Text
+from comap_jax.data.history import History, command
 from comap_jax.data.lessons import AuxiliaryExample, Move, Shown
-from comap_jax.data.prompts import History, command
 from comap_jax.envs.endings import Ending
 from comap_jax.envs.protocol import Observation
 from comap_jax.world_models.beliefs import Beliefs

@@ -9,8 +9,8 @@ from typing import ClassVar
 from comap_jax.agents.agent import Agent, Turn
 from comap_jax.agents.search import Line, ModelScorer, Scorer, choice, propose
 from comap_jax.data.episode import Step
+from comap_jax.data.history import command
 from comap_jax.data.lessons import AuxiliaryExample, Shown
-from comap_jax.data.prompts import command
 from comap_jax.envs.protocol import Observation
 
 _PLANNED = "(planned)"

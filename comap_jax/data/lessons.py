@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple, Protocol, runtime_checkable
 
 from comap_jax.data.episode import ABSENT, Step
-from comap_jax.data.prompts import History
+from comap_jax.data.history import History
 from comap_jax.data.rows import Example
 from comap_jax.text import verb_of
 

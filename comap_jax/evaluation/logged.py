@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from comap_jax.data.episode import Episode
+from comap_jax.data.history import History
 from comap_jax.envs.endings import Ending
 from comap_jax.envs.protocol import Language
 from comap_jax.envs.shared.calls import calls_in
@@ -64,7 +65,7 @@ class LoggedScores:
         """The episode of `shown`, with a prediction for each action that is scored, and the extra "lost"."""
         episode = transcribe(shown, actor.prompts, self.language)
         steps, scored = list(episode.steps), _scored(shown, self._calls_alone)
-        for at, (history, step) in enumerate(actor.prompts.replay(episode)):
+        for at, (history, step) in enumerate(History.along(actor.prompts, episode)):
             if at in scored:
                 reply = await actor.predict(slot, history, step.action)
                 lost = (await actor.predict_ending(slot, history, step.action, reply)).lost

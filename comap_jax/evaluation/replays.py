@@ -5,7 +5,7 @@ import math
 from typing import NamedTuple
 
 from comap_jax.data.episode import ABSENT, Episode, Step
-from comap_jax.data.prompts import command
+from comap_jax.data.history import History, command
 from comap_jax.envs.endings import Ending
 from comap_jax.rollout import moves
 from comap_jax.rollout.episodes import Actor
@@ -28,7 +28,7 @@ async def predict_again(slot: Slot, episode: Episode, actor: Actor, hinted: bool
     When `hinted`, the prompt is the teacher's, which holds the real outcome.
     """
     steps, prompts = [], actor.prompts
-    for history, step in prompts.replay(episode):
+    for history, step in History.along(prompts, episode):
         if hinted:
             prediction = await write_outcome(
                 actor.prediction_context(slot), prompts, history.predicting(step.action, step.outcome)
@@ -43,7 +43,7 @@ async def predict_endings(slot: Slot, episode: Episode, actor: Actor) -> list[tu
     """The foreseen and the real ending of each step of an episode whose outcomes have been predicted."""
     return [
         (await actor.predict_ending(slot, history, step.action, step.action_prediction), Ending.read(step.ending.text))
-        for history, step in actor.prompts.replay(episode)
+        for history, step in History.along(actor.prompts, episode)
         if step.ending
     ]
 
@@ -91,7 +91,7 @@ async def imagine(slot: Slot, actor: Actor, task: str, seed: str) -> tuple[bool,
 async def behaviour_consistency(slot: Slot, actor: Actor, episode: Episode) -> list[float]:
     """For each predicted step, exp(-|l(predicted) - l(real)|), where l scores the action that followed."""
     policy, scores = actor.policy(slot, seed=""), []
-    for (history, step), following in zip(actor.prompts.replay(episode), episode.steps[1:], strict=False):
+    for (history, step), following in zip(History.along(actor.prompts, episode), episode.steps[1:], strict=False):
         if not step.action_prediction:
             continue
         as_predicted = dataclasses.replace(step, observation=actor.prompts.observation(step.action_prediction.text))

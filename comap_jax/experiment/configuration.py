@@ -188,14 +188,9 @@ def _parse(
 def _kept_as_constant(binding: Any) -> bool:
     """Whether it binds what was once a setting. If that is now a constant, the run keeps its own value."""
     kind, name = CLASSES.get(getattr(binding, "selector", "").removeprefix("comap.")), getattr(binding, "arg_name", "")
-    if (gone := bool(kind and _is_gone(kind, name))) and hasattr(kind, name):
+    if (gone := bool(kind and migrations.instead_of(kind, name))) and hasattr(kind, name):
         gin.bind_parameter((binding.scope, binding.selector, name), binding.value)
     return gone
-
-
-def _is_gone(kind: Any, name: str) -> bool:
-    is_a_constant = hasattr(kind, name) and name not in (field.name for field in dataclasses.fields(kind))
-    return is_a_constant or f"{kind.__name__}.{name}" in migrations.REPLACED
 
 
 def _is_lent(binding: Any) -> bool:
@@ -214,8 +209,7 @@ def _bind(scope: str, selector: str, name: str, value: Any) -> None:
     if scope not in ("", "warmup") and selector in CLASSES.keys() - {Endpoint.__name__, LocalModel.__name__}:
         raise UserError(f"There is no scope {scope!r}. The warm-up's terms are under warmup/.")
     kind = CLASSES.get(selector.removeprefix("comap."))
-    if kind and _is_gone(kind, name):
-        instead = migrations.REPLACED.get(f"{selector}.{name}") or f"it is always {getattr(kind, name)!r}"
+    if kind and (instead := migrations.instead_of(kind, name)):
         raise UserError(f"{selector}.{name} is no longer a setting: {instead}. Delete the line.")
     settings = [field.name for field in dataclasses.fields(kind)] if kind else []
     if kind and kind is not Env and name not in settings:

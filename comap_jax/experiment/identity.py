@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 _OPERATIONAL = re.compile(
@@ -18,26 +18,6 @@ def identity_of(experiment: Any) -> dict[str, str]:
     for field in dataclasses.fields(experiment):
         _describe(field.name.capitalize(), getattr(experiment, field.name), settings)
     return {name: value for name, value in settings.items() if not _is_operational(name)}
-
-
-def not_default(experiment: Any) -> set[str]:
-    """The names in its identity whose values differ from their classes' defaults."""
-    return set(_differing("", experiment)) & identity_of(experiment).keys()
-
-
-def _differing(name: str, section: Any) -> Iterator[str]:
-    for field in dataclasses.fields(section) if dataclasses.is_dataclass(section) else ():
-        value, inner = getattr(section, field.name), f"{name}.{field.name}" if name else field.name.capitalize()
-        default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
-        if isinstance(value, Mapping):
-            yield from (f"{inner}.{key}" for key in value)
-        elif isinstance(value, list | tuple):
-            yield from [inner] if tuple(value) != default else []
-            yield from (it for part in value for it in _differing(f"{inner}.{type(part).__name__}", part))
-        elif dataclasses.is_dataclass(value) and isinstance(value, type(default)):
-            yield from _differing(inner, value)
-        elif value != default:
-            yield inner
 
 
 def _is_operational(name: str) -> bool:

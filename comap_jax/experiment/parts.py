@@ -1,10 +1,8 @@
-"""The classes that a gin file can name, and the check of their settings' types and ranges."""
+"""The classes that a gin file can name."""
 
-import collections.abc
 import dataclasses
 import functools
 import inspect
-import types
 import typing
 from typing import Any
 
@@ -31,7 +29,7 @@ from comap_jax.rollout.postprocessing.prediction_samples import PredictionSample
 from comap_jax.rollout.postprocessing.selection import Selection
 from comap_jax.rollout.postprocessing.synthesis import Synthesis
 from comap_jax.sampling.local import LocalModel
-from comap_jax.settable import fixing
+from comap_jax.settable import fault_of, fixing
 from comap_jax.world_models.code import CodeWorldModel
 from comap_jax.world_models.memory import MemoryWorldModel
 from comap_jax.world_models.oracle import OracleWorldModel
@@ -69,7 +67,7 @@ def _builder(kind: Any) -> Any:
     def build(**settings: Any) -> Any:
         others = {name: settings.pop(name) for name in list(settings) if name not in parameters}
         for name, value in settings.items():
-            if fault := _fault(value, hints[name]):
+            if fault := fault_of(value, hints[name]):
                 raise UserError(f"{kind.__name__}.{name} {fault}, not {value!r}.")
         if kind is Env and settings.get("name") != LOGS:  # A run that learnt from logs may go on to a game.
             others.pop("logs_file", None)
@@ -82,25 +80,3 @@ def _builder(kind: Any) -> Any:
     listed.append(inspect.Parameter("others", inspect.Parameter.VAR_KEYWORD))
     build.__signature__ = inspect.Signature(listed)  # type: ignore[attr-defined]
     return build
-
-
-def _fault(value: Any, hint: Any) -> str:
-    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
-    if origin in (types.UnionType, typing.Union):  # Always with None.
-        return "" if value is None else _fault(value, arguments[0])
-    if origin is typing.Literal:
-        return "" if value in arguments else f"must be one of {', '.join(arguments)}"
-    if origin is typing.Annotated:
-        kind, (low, high) = arguments
-        if fault := _fault(value, kind):
-            return fault
-        return (
-            "" if low <= value <= high else f"must be at most {high:,}" if value > high else f"must be at least {low}"
-        )
-    if origin is collections.abc.Sequence:
-        fits = isinstance(value, list | tuple) and not any(_fault(item, arguments[0]) for item in value)
-    elif hint in (int, float):
-        fits = isinstance(value, hint | int) and not isinstance(value, bool)
-    else:
-        fits = isinstance(value, origin or hint)
-    return "" if fits else f"should be of type {getattr(hint, '__name__', hint)}"

@@ -6,9 +6,10 @@ import functools
 import itertools
 import random
 import statistics
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 from comap_jax.data.episode import Episode
+from comap_jax.data.history import History
 from comap_jax.data.prompts import Prompts
 from comap_jax.objectives.term import Decision
 from comap_jax.settable import Share
@@ -73,6 +74,21 @@ def sampled_tokens(episode: Episode) -> int:
     return sum(1 if step.listed else len(text.ids) for step, text in samples)
 
 
+def weight_of_each(scored: Iterable[tuple[Episode, Sequence[float]]], settings: Advantages, batch: int) -> float:
+    """One weight for all a step's episodes in a policy gradient, with which `batch` decisions weigh about 1."""
+    groups = [
+        [(len(advantages), sampled_tokens(episode), any(advantages)) for episode, advantages in members]
+        for _, members in itertools.groupby(scored, lambda pair: pair[0].group)
+    ]
+    kept = [own for group in groups if any(moved for *_, moved in group) for own in group]
+    weight = statistics.fmean([steps for steps, _, moved in kept if moved] or [1]) / batch
+    if kept and settings.drop_flat_groups:
+        weight *= sum(steps for group in groups for steps, *_ in group) / sum(steps for steps, *_ in kept)
+    if kept and not settings.divide_by_length:
+        weight /= max(1, statistics.fmean(tokens for _, tokens, _ in kept))
+    return weight
+
+
 def decisions(
     episode: Episode,
     step_advantages: Sequence[float],
@@ -85,7 +101,7 @@ def decisions(
     won = settings.use_rewards and episode.success
     passes = not (settings.use_rewards and settings.success_filter) or episode.success
     sampled = sampled_tokens(episode) if settings.divide_by_length else 1
-    for (history, step), advantage in zip(prompts.replay(episode), step_advantages, strict=True):
+    for (history, step), advantage in zip(History.along(prompts, episode), step_advantages, strict=True):
         yield Decision(
             history,
             step,

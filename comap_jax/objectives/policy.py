@@ -8,8 +8,8 @@ import optax
 
 from comap_jax.data.actions import split_reply
 from comap_jax.data.episode import ABSENT, UNKNOWN, Step, Text
+from comap_jax.data.history import History, command
 from comap_jax.data.lessons import lessons_of
-from comap_jax.data.prompts import History, command
 from comap_jax.data.rows import Example
 from comap_jax.models.roles import POLICY
 from comap_jax.models.tokenizer import Tokens

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from comap_jax.data.episode import Step
-from comap_jax.data.prompts import History
+from comap_jax.data.history import History
 from comap_jax.data.rows import Example, Menus, Targets
 from comap_jax.errors import UserError
 from comap_jax.objectives import formulas

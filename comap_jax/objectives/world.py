@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from typing import ClassVar
 
 from comap_jax.data.episode import ABSENT, Step, Text
+from comap_jax.data.history import command
 from comap_jax.data.lessons import lessons_of
-from comap_jax.data.prompts import command
 from comap_jax.data.rows import Example
 from comap_jax.models.roles import WORLD_MODEL
 from comap_jax.models.tokenizer import Tokens

@@ -2,7 +2,7 @@
 
 import dataclasses
 import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from comap_jax.data import conversations
 from comap_jax.data.actions import split_reply
@@ -17,6 +17,7 @@ from comap_jax.models.tokenizer import Tokenizer
 from comap_jax.models.vocabulary import train_tokenizer
 from comap_jax.objectives.world import NEAR_MISSES
 from comap_jax.rollout import moves
+from comap_jax.rollout.tasks import HELD_OUT
 from comap_jax.rollout.transcript import Transcript
 from comap_jax.world_models.beliefs import Beliefs, as_target
 
@@ -113,6 +114,23 @@ def read_demonstrations(file: str, language: Language) -> list[moves.Demonstrati
             "be scored on. Name the file's own game in Env.name, or learn a world model alone with --logs."
         )
     return shown
+
+
+def to_train_on(
+    file: str, language: Language, told: str, trained: Collection[str], scored: Mapping[str, str]
+) -> Iterator[moves.Demonstration]:
+    """For a run whose policy is `told` a system message, with these `trained` splits and `scored` tasks."""
+    for it in read_demonstrations(file, language):
+        task, split = it.origin
+        if task in scored or (split not in trained and HELD_OUT.match(split)):
+            raise UserError(
+                f"{place_of(it.task, file)}: this is a test or development episode, of "
+                f"{scored.get(task, split)!r}. Leave it out of the demonstrations."
+            )
+        if it.briefing and it.briefing not in told:
+            opening = conversations.briefed(it.briefing, it.opening_as_read(language))
+            it = dataclasses.replace(it, opening=opening, prepared=True)
+        yield it
 
 
 def _imported(conversation: conversations.Conversation, file: str, language: Language) -> moves.Demonstration:

@@ -11,7 +11,8 @@ from comap_jax.agents.agent import Agent, Turn
 from comap_jax.agents.policy import Decoding, Policy
 from comap_jax.agents.react import React
 from comap_jax.data.episode import Episode, Step, Text
-from comap_jax.data.prompts import History, Prompts, command
+from comap_jax.data.history import History, command
+from comap_jax.data.prompts import Prompts
 from comap_jax.envs.endings import Ending
 from comap_jax.envs.protocol import Language, Observation
 from comap_jax.models.roles import POLICY, TEACHER, WORLD_MODEL

@@ -9,7 +9,8 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from comap_jax.data.episode import Episode, Step
-from comap_jax.data.prompts import History, Prompts
+from comap_jax.data.history import History
+from comap_jax.data.prompts import Prompts
 from comap_jax.envs.endings import Ending
 from comap_jax.envs.protocol import Language
 from comap_jax.objectives.policy import FAVOURED
@@ -58,7 +59,7 @@ class Outlooks:
 
     def labelled(self, episodes: Sequence[Episode], prompts: Prompts, seed: str) -> list[Episode]:
         """The group's episodes. The first to reach a state teaches the draft there, and all teach reflection."""
-        decisions = [list(prompts.replay(episode)) for episode in episodes]
+        decisions = [list(History.along(prompts, episode)) for episode in episodes]
         for history, step in (pair for own in decisions for pair in own if pair[0].listed):
             options, action = self._options[_state(history)], step.action.text
             if action in options or action == step.draft.text:

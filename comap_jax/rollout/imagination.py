@@ -52,7 +52,7 @@ class Imagination:
         for first in range(0, len(tasks), wave):
             checked += practised(tasks[first : first + wave], check=True)
             held = [episode.success for episode in checked if episode.imagined]
-            if held and sum(held) >= self.least_held_up * len(held):
+            if not self.checked or (held and sum(held) >= self.least_held_up * len(held)):
                 return checked + practised(tasks[first + wave :], check=False)
             if not held or sum(episode.real_steps for episode in checked) >= real_steps:
                 break

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from typing import ClassVar
 
 from comap_jax.data.episode import UNKNOWN, Step, Text
-from comap_jax.data.prompts import History, command
+from comap_jax.data.history import History, command
 from comap_jax.envs.endings import Ending
 from comap_jax.envs.protocol import Observation
 from comap_jax.objectives.world import TRIED

@@ -101,6 +101,10 @@ class Demonstration:
     briefing: str = ""
     origin: tuple[str, str] = ("", "")
 
+    @property
+    def earned(self) -> float:
+        return sum(ending.reward for *_, ending in self.turns if ending)
+
     def opening_as_read(self, language: Language) -> str:
         return self.opening if self.prepared else language.opening(self.opening)
 

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from comap_jax.data.episode import ABSENT, Episode, Step, Text
-from comap_jax.data.prompts import History, Prompts
+from comap_jax.data.history import History
+from comap_jax.data.prompts import Prompts
 from comap_jax.envs.endings import Ending
 from comap_jax.envs.protocol import Facts, Language
 from comap_jax.grids import split_grid

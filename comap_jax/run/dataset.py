@@ -2,7 +2,6 @@
 
 import itertools
 import random
-import statistics
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -12,7 +11,7 @@ from comap_jax.data.prompts import Prompts
 from comap_jax.data.shards import Trajectories
 from comap_jax.experiment.plan import RunStep
 from comap_jax.models.roles import ROLES, WORLD_MODEL
-from comap_jax.objectives.advantages import decisions, estimate, sampled_tokens
+from comap_jax.objectives.advantages import decisions, estimate, weight_of_each
 
 #: A split, a shard's index, and the count of the split's shards.
 _Shard = tuple[str, int, int]
@@ -53,7 +52,10 @@ class Dataset:
         yield waiting
 
     def _episodes(self) -> Iterator[list[Examples]]:
-        step, rng, weight = self.step, random.Random(self._seed), self._episode_weight()
+        step, rng, weight = self.step, random.Random(self._seed), 1.0
+        if any(term.is_a_sum for term in step.objective.in_force):
+            scored = (it[:2] for shard in self._own for it in self._scored(shard))
+            weight = weight_of_each(scored, step.advantages, self._batch_decisions)
         replays = [self._replay(pool, rng) for pool in step.replay_from]
         replayed = (
             (step.replay, ROLES, itertools.chain.from_iterable(zip(*replays, strict=False))),
@@ -76,23 +78,6 @@ class Dataset:
     def _scored(self, shard: _Shard) -> Iterator[_Scored]:
         episodes = self._store.read(self._store.path(*shard))
         return map(_Scored, episodes, estimate(episodes, self.step.advantages))
-
-    def _episode_weight(self) -> float:
-        """One weight for all the step's episodes in a policy gradient, with which a batch of them weighs about 1."""
-        if not any(term.is_a_sum for term in self.step.objective.in_force):
-            return 1.0
-        scored = itertools.chain.from_iterable(map(self._scored, self._own))
-        groups = [
-            [(len(own.advantages), sampled_tokens(own.episode), any(own.advantages)) for own in members]
-            for _, members in itertools.groupby(scored, lambda own: own.episode.group)
-        ]
-        kept = [own for group in groups if any(moved for *_, moved in group) for own in group]
-        weight = statistics.fmean([steps for steps, _, moved in kept if moved] or [1]) / self._batch_decisions
-        if kept and self.step.advantages.drop_flat_groups:
-            weight *= sum(steps for group in groups for steps, *_ in group) / sum(steps for steps, *_ in kept)
-        if kept and not self.step.advantages.divide_by_length:
-            weight /= max(1, statistics.fmean(tokens for _, tokens, _ in kept))
-        return weight
 
     def _replay(
         self, pool: Sequence[str], rng: random.Random, own: bool = False, imagined: bool = False

@@ -8,7 +8,6 @@ import random
 from collections.abc import Callable, Collection, Coroutine, Iterable
 from typing import Any
 
-from comap_jax.data import conversations
 from comap_jax.data.episode import Episode
 from comap_jax.data.prompts import Prompts
 from comap_jax.errors import UserError
@@ -18,17 +17,10 @@ from comap_jax.models.roles import POLICY, WORLD_MODEL
 from comap_jax.models.tokenizer import Tokenizer
 from comap_jax.rollout import moves
 from comap_jax.rollout.auxiliary import OTHERS, AuxiliaryLabeler, shown_in
-from comap_jax.rollout.demonstrations import (
-    check_fits,
-    place_of,
-    read_demonstrations,
-    rehearsing,
-    tokenizer_for,
-    transcribe,
-)
+from comap_jax.rollout.demonstrations import check_fits, rehearsing, to_train_on, tokenizer_for, transcribe
 from comap_jax.rollout.logs import Logs
 from comap_jax.rollout.scheduler import Slot
-from comap_jax.rollout.tasks import HELD_OUT, draw_tasks, episode_seed
+from comap_jax.rollout.tasks import draw_tasks, episode_seed
 from comap_jax.run.context import RolloutContext
 
 _TOKENIZER_EPISODES = 1024
@@ -58,19 +50,8 @@ class Demonstrations:
             return []
         language, scored = self._context.env.language, self._context.splits.scored()
         told = self._experiment.prompting.phrases(language.instructions)["policy_system"]
-        trained, shown = (self._experiment.env.train_split, self._experiment.warmup_split), []
-        for it in read_demonstrations(self._file, language):
-            task, split = it.origin
-            if task in scored or (split not in trained and HELD_OUT.match(split)):
-                raise UserError(
-                    f"{place_of(it.task, self._file)}: this is a test or development episode, of "
-                    f"{scored.get(task, split)!r}. Leave it out of the demonstrations."
-                )
-            if it.briefing and it.briefing not in told:
-                opening = conversations.briefed(it.briefing, it.opening_as_read(language))
-                it = dataclasses.replace(it, opening=opening, prepared=True)
-            shown.append(it)
-        return shown
+        trained = self._experiment.env.train_split, self._experiment.warmup_split
+        return list(to_train_on(self._file, language, told, trained, scored))
 
     def digest(self) -> str | None:
         """Of the file. A run that has stored its episodes goes on without it."""
@@ -142,10 +123,10 @@ class Demonstrations:
         # If random play never wins, its best quarter is imitated, or the policy could not even write an action.
         wanders, bar = not (self._file or self._context.env.has_expert), math.inf
         if wanders and not any(it.success for it in self._first):
-            bar = sorted(map(_earned, self._first))[3 * len(self._first) // 4]
+            bar = sorted(it.earned for it in self._first)[3 * len(self._first) // 4]
 
         async def demonstrate(slot: Slot, task: str, seed: str, group: int) -> Episode:
-            if _earned(shown := await self.text(slot, task, seed)) >= bar:
+            if (shown := await self.text(slot, task, seed)).earned >= bar:
                 shown = dataclasses.replace(shown, turns=[(turn[1], *turn[1:]) for turn in shown.turns])
             self._check_budgets(prompts, [] if self._file else [shown])
             episode = dataclasses.replace(transcribe(shown, prompts, self._context.env.language), group=group)
@@ -162,7 +143,3 @@ class Demonstrations:
             near = context.splits.tasks(experiment.warmup_split) if by_scene else []
             labeler.remember(context.scheduler(), self.tasks(OTHERS), near)
         return labeler
-
-
-def _earned(shown: moves.Demonstration) -> float:
-    return sum(ending.reward for *_, ending in shown.turns if ending)

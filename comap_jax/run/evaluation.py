@@ -7,6 +7,7 @@ from typing import Any
 
 from comap_jax import compilation
 from comap_jax.agents.react import React
+from comap_jax.data.episode import Episode
 from comap_jax.evaluation.collected import round_metrics, sampling_speed
 from comap_jax.evaluation.evaluator import Evaluator
 from comap_jax.evaluation.logged import LoggedScores
@@ -43,7 +44,7 @@ def evaluate(run: OpenRun, number: int, state: TrainState) -> None:
         actor = dataclasses.replace(actor, agent=React(), predict_actions=False)
     evaluator = Evaluator(name, experiment, actor, run.hosts, run.console)
 
-    scheduler = run.context.scheduler(backbone, backbone.on_this_host(state.weights))
+    scheduler = run.scheduler(state)
     played = evaluator.play(scheduler, dev_tasks + test_tasks)
     dev, test = played[: len(dev_tasks)], played[len(dev_tasks) :]
     drafted = evaluator.play_without_reflection(scheduler, test_tasks)
@@ -76,24 +77,15 @@ def evaluate(run: OpenRun, number: int, state: TrainState) -> None:
     if others:
         result["other_splits"] = {name: evaluator.scores(own, "world_model_on_policy") for name, own in others.items()}
     result |= audit | experiment.caveats() | round_metrics(run.log, [*workdir.rounds(), result], dev, experiment)
-    run.warn_of_clipping(result["clipped_observations"] + result["dev"]["clipped_observations"])
+    run.console.clipped(run.prompts.count_clipped(dev + test), run.prompts.observation_limit)
     run.log.record("evaluate", name, steps, 0, result | speed | {"compilations": compilation.count()})
-
-    def commit() -> None:
-        for kind, episodes in zip(EVALUATED, (dev, test, drafted), strict=True):
-            if episodes:
-                store.keep(f"{kind}_{name}", [dataclasses.replace(it, weights_step=steps) for it in episodes])
-        run.log.flush()
-        workdir.add_round(result)
-        workdir.prune(experiment.run.keep_rounds)
-
-    run.hosts.lead(commit)
-    run.console.results(workdir.rounds(), result["warnings"])
+    stamped = ([dataclasses.replace(it, weights_step=steps) for it in own] for own in (dev, test, drafted))
+    _keep(run, result, dict(zip(EVALUATED, stamped, strict=True)))
 
 
 def _evaluate_on_logs(run: OpenRun, logs: Logs, state: TrainState) -> None:
-    scheduler, actor = run.context.scheduler(run.backbone, run.backbone.on_this_host(state.weights)), run.actor(0)
-    evaluator, name = Evaluator("logs", run.experiment, actor, run.hosts, run.console), round_name(0)
+    scheduler, actor = run.scheduler(state), run.actor(0)
+    evaluator = Evaluator("logs", run.experiment, actor, run.hosts, run.console)
     scorer, scores, predicted = LoggedScores(run.demonstrations.imported, logs.language), {}, {}
     for kind, split in (("dev", DEV), ("test", "test")):
         shown = [logs.played[task] for task in run.context.splits.tasks(split)[: run.experiment.evaluation.test_tasks]]
@@ -101,15 +93,20 @@ def _evaluate_on_logs(run: OpenRun, logs: Logs, state: TrainState) -> None:
         predicted[kind] = evaluator.run(scheduler, kind, jobs)
         scores[kind] = scorer.of(shown, predicted[kind])
     result = {"round": 0, "step": 1, "split": "test", **scores["test"], "dev": scores["dev"]}
-    run.warn_of_clipping(run.prompts.count_clipped(predicted["test"]))
+    run.console.clipped(run.prompts.count_clipped(predicted["test"]), run.prompts.observation_limit)
+    _keep(run, result, predicted)
 
+
+def _keep(run: OpenRun, result: dict[str, Any], played: dict[str, list[Episode]]) -> None:
     def commit() -> None:
-        for kind, episodes in predicted.items():
-            run.workdir.trajectories.keep(f"{kind}_{name}", episodes)
+        for kind in filter(played.get, played):
+            run.workdir.trajectories.keep(f"{kind}_{round_name(result['round'])}", played[kind])
+        run.log.flush()
         run.workdir.add_round(result)
+        run.workdir.prune(run.experiment.run.keep_rounds)
 
     run.hosts.lead(commit)
-    run.console.results([result])
+    run.console.results(run.workdir.rounds(), result.get("warnings", ()))
 
 
 def report(run: OpenRun) -> None:

@@ -74,6 +74,6 @@ def _remember(run: OpenRun, step: RunStep, learner: Learner) -> None:
         return
     real = [episode for episode in run.workdir.trajectories.episodes(step.split) if not episode.imagined]
     job = functools.partial(run.actor(step.round - 1).learn, episodes=real, seed=f"{run.seed(step)}/memory")
-    scheduler = run.context.scheduler(run.backbone, run.backbone.on_this_host(learner.state.weights))
+    scheduler = run.scheduler(learner.state)
     (memories,) = run.hosts.each(lambda: scheduler.run(run.hosts.share([job])))
     run.hosts.lead(lambda: run.workdir.remember(step.split, memories))

@@ -52,10 +52,8 @@ def open_run(
         compilation.count()
         pretrained, saved = check_model(experiment.model), saved_tokenizer(workdir.tokenizer)
         revisions = {"data": context.splits.revision(), "weights": weights_revision(experiment.model)}
-        if digest := local_digest(experiment.model):
-            revisions["local_weights"] = digest
-        if digest := demonstrations.digest():
-            revisions["demonstrations"] = digest
+        digests = {"local_weights": local_digest(experiment.model), "demonstrations": demonstrations.digest()}
+        revisions |= {name: digest for name, digest in digests.items() if digest}
         workdir.check_inputs(experiment, revisions)
         cached = None if parent or workdir.rounds() else best_cached(experiment, revisions, peers)
         source = parent[0] if parent else cached and cached.workdir

@@ -12,6 +12,7 @@ from comap_jax.models.qwen3 import Variables
 from comap_jax.models.roles import WORLD_MODEL
 from comap_jax.objectives.objective import Objective
 from comap_jax.rollout.episodes import Actor
+from comap_jax.rollout.scheduler import Scheduler
 from comap_jax.run.context import RolloutContext
 from comap_jax.run.demonstrations import Demonstrations
 from comap_jax.storage.metrics_log import MetricsLog
@@ -50,6 +51,9 @@ class OpenRun:
         """The agent as a round left it."""
         return self.context.actor(self.prompts, self.workdir.memories(round_name(number)), number)
 
+    def scheduler(self, state: TrainState) -> Scheduler:
+        return self.context.scheduler(self.backbone, self.backbone.on_this_host(state.weights))
+
     def teacher(self, objective: Objective, state: TrainState) -> Variables | None:
         """The world model's, for sampling, if the state has one."""
         if not (term := objective.world_teacher) or term.name not in state.teachers:
@@ -64,14 +68,13 @@ class OpenRun:
     def latest_checkpoint(self) -> tuple[str | None, int, int]:
         return self.hosts.lead(lambda: self.workdir.checkpoints.latest(self.ends))
 
+    def save(self, name: str, state: TrainState, wait: bool = True) -> None:
+        self.log.flush()
+        self.workdir.checkpoints.save(name, state)
+        if wait:
+            self.workdir.checkpoints.wait()
+
     def restore(self, name: str, objective: Objective, source: Workdir | None = None) -> TrainState:
         """`objective` is that of the last step that the checkpoint learnt from."""
         checkpoints, shapes = (source or self.workdir).checkpoints, self.backbone.shapes
         return checkpoints.state(name, shapes, self.trainer(objective).state_shapes(shapes), self.backbone.mesh)
-
-    def warn_of_clipping(self, count: float) -> None:
-        if count:
-            self.console.say(
-                f"{count:.0f} observations lost their middle, to fit in {self.prompts.observation_limit} tokens. "
-                "Prompting.context_length sets that."
-            )

@@ -63,7 +63,7 @@ def collect(run: OpenRun, step: RunStep, state: TrainState, meanwhile: Iterable[
     if step.ends_split:
         run.log.flush()
         hosts.lead(lambda: store.finish(step.split, step.of * shards.count))
-        run.warn_of_clipping(run.log.total("clipped_observations", [step.split]))
+        run.console.clipped(run.log.total("clipped_observations", [step.split]), run.prompts.observation_limit)
     return shards.count
 
 
@@ -167,13 +167,5 @@ def _groups(run: OpenRun, step: RunStep, actor: Actor) -> Groups:
     terms = frozenset(term.name for term in step.objective.in_force)
     actor = dataclasses.replace(actor, decoding=experiment.decoding)
     setting = functools.partial(Setting, actor=actor, round=step.round or 0, terms=terms)
-    return Groups(
-        player,
-        step.group_size,
-        run.seed(step),
-        rewarded,
-        foresees,
-        rounds.reflect_every,
-        rounds.postprocessors,
-        setting,
-    )
+    labelling = rewarded, foresees, rounds.reflect_every
+    return Groups(player, step.group_size, run.seed(step), *labelling, rounds.postprocessors, setting)

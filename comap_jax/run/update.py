@@ -51,12 +51,9 @@ class Learner:
 
     def save(self, split: str | None = None) -> None:
         """Saves the end of a split, or else begins to save wherever the run has got to."""
-        checkpoints, place = self._run.workdir.checkpoints, (self.steps, self._updates)
+        place = self.steps, self._updates
         if split or place != self._saved:
-            self._run.log.flush()
-            checkpoints.save(split or within(*place), self.state)
-        if split:
-            checkpoints.wait()
+            self._run.save(split or within(*place), self.state, wait=bool(split))
         self._saved = place
 
     def begin(self, step: RunStep, shards: int) -> Iterator[int]:

@@ -27,7 +27,7 @@ def take_over(run: OpenRun, cached: CachedWarmup) -> None:
         if not run.workdir.checkpoints.has(name):
             _copy_episodes(run, source, [name])
             run.log.adopt(record for record in theirs.records(stage=name) if record["event"] != "evaluate")
-            _save(run, name, run.restore(name, run.experiment.warmup_objective, source))
+            run.save(name, run.restore(name, run.experiment.warmup_objective, source))
             run.console.say(f"{name}: taken from {source.path}")
     if cached.evaluated:
         splits = (TRANSITIONS, *(f"{name}_{round_name(0)}" for name in EVALUATED))
@@ -58,13 +58,7 @@ def fork(run: OpenRun, parent: Workdir, number: int, weights: Weights) -> None:
     # The real steps that the parent took to get here count for the fork too.
     spent = [{"real_steps": it["real_steps"]} for it in parent.rounds()[number : number + 1] if "real_steps" in it]
     run.log.record("collect", round_name(0), run.ends[round_name(0)], 0, spent[0] if spent else {})
-    _save(run, round_name(0), TrainState(weights, {}, {}))
-
-
-def _save(run: OpenRun, name: str, state: TrainState) -> None:
-    run.log.flush()
-    run.workdir.checkpoints.save(name, state)
-    run.workdir.checkpoints.wait()
+    run.save(round_name(0), TrainState(weights, {}, {}))
 
 
 def _copy_episodes(run: OpenRun, source: Workdir, splits: Iterable[str]) -> None:

@@ -18,7 +18,6 @@ from comap_jax import migrations
 from comap_jax.data.shards import Trajectories
 from comap_jax.distributed.hosts import hardware
 from comap_jax.errors import UserError
-from comap_jax.experiment.identity import not_default
 from comap_jax.experiment.plan import round_name
 from comap_jax.experiment.settings import Experiment
 from comap_jax.files import locate, write_atomically
@@ -79,7 +78,8 @@ class Workdir:
         stored, wanted = self.identity(), experiment.identity()
         # A setting that is newer than the run had its default there. One that is gone is kept by its config.
         names = {name for name in stored if name in wanted or name.startswith("Env.options")} - {"Lessons"}
-        names, digests = names | not_default(experiment), self.manifest()["revisions"][0]
+        names |= wanted.keys() & migrations.not_default(experiment)
+        digests = self.manifest()["revisions"][0]
         # A file may move, if its digest says whether it is the same.
         names -= {name for name, digest in _DIGESTED.items() if digest in digests and wanted[name] != "None"}
         if "demonstrations" not in digests and not experiment.warmup.demonstrations and self.trajectories.splits():

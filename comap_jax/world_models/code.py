@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from comap_jax.data.episode import Episode, Text
-from comap_jax.data.prompts import History
+from comap_jax.data.history import History
 from comap_jax.envs.protocol import Language
 from comap_jax.envs.shared.pddl.domain import Action, read_domain
 from comap_jax.envs.shared.pddl.formulas import GameError

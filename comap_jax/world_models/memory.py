@@ -9,8 +9,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, ClassVar
 
 from comap_jax.data.episode import Episode, Step, Text
+from comap_jax.data.history import History
 from comap_jax.data.lessons import AuxiliaryExample, Shown
-from comap_jax.data.prompts import History, Prompts
+from comap_jax.data.prompts import Prompts
 from comap_jax.envs.protocol import Facts, Language
 from comap_jax.models.tokenizer import Tokens
 from comap_jax.settable import Amount

@@ -4,7 +4,7 @@ import dataclasses
 from typing import ClassVar
 
 from comap_jax.data.episode import Text
-from comap_jax.data.prompts import History
+from comap_jax.data.history import History
 from comap_jax.world_models.protocol import PredictionContext
 
 

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, Protocol, runtime_checkable
 
 from comap_jax.data.episode import Episode, Text
-from comap_jax.data.prompts import History
+from comap_jax.data.history import History
 from comap_jax.envs.protocol import Language
 from comap_jax.sampling.requests import Completion
 

@@ -4,7 +4,8 @@ import dataclasses
 from typing import Any
 
 from comap_jax.data.episode import Text
-from comap_jax.data.prompts import History, Prompt, Prompts, flatten
+from comap_jax.data.history import History
+from comap_jax.data.prompts import Prompt, Prompts, flatten
 from comap_jax.envs.endings import ENDING_TOKENS, Ending
 from comap_jax.world_models.protocol import PredictionContext
 

@@ -8,7 +8,7 @@ from comap_jax.agents.agent import Turn
 from comap_jax.agents.comap import Comap
 from comap_jax.agents.policy import Decoding, Policy
 from comap_jax.data.actions import parse_action
-from comap_jax.data.prompts import History
+from comap_jax.data.history import History
 from comap_jax.sampling.requests import Completion
 from comap_jax.world_models.protocol import PredictionContext
 from comap_jax.world_models.trained import TrainedWorldModel

@@ -12,6 +12,7 @@ from comap_jax import envs
 from comap_jax.api import exporting, trained
 from comap_jax.backbones.settings import Model
 from comap_jax.cli.main import main
+from comap_jax.data.history import History
 from comap_jax.data.prompts import flatten
 from comap_jax.data.shards import Trajectories
 from comap_jax.models.execution import Execution
@@ -36,7 +37,7 @@ def test_transformers_and_peft_give_our_logits_and_our_greedy_draft(source, opti
     split, source = "imitation" if source == "run" else "round_1", request.getfixturevalue(source)
     folder, ours = exported(source, tmp_path / "out", *options), trained.load(source)
     episode = next(it for it in comap_jax.episodes(source, split) if len(it.steps) > 1)
-    _, (history, step) = list(ours.prompts.replay(episode))[:2]
+    _, (history, step) = list(History.along(ours.prompts, episode))[:2]
     phrases, first = json.loads((folder / "comap.json").read_text())["prompts"], episode.steps[0]
     dialogues = {
         "policy": (phrases["policy_system"], episode.opening.text, first.action.text, first.observation.text),

@@ -4,7 +4,8 @@ import dataclasses
 import pytest
 
 from comap_jax.data.episode import ABSENT, Episode, Step
-from comap_jax.data.prompts import History, Prompting, Prompts, flatten
+from comap_jax.data.history import History
+from comap_jax.data.prompts import Prompting, Prompts, flatten
 from comap_jax.envs.protocol import told
 from comap_jax.errors import UserError
 from comap_jax.models.tokenizer import Tokenizer

@@ -13,7 +13,8 @@ from comap_jax.agents.react import React
 from comap_jax.agents.thoughts import ChainOfThought
 from comap_jax.data.actions import split_reply
 from comap_jax.data.episode import Step
-from comap_jax.data.prompts import Prompting, Prompts, command, flatten
+from comap_jax.data.history import History, command
+from comap_jax.data.prompts import Prompting, Prompts, flatten
 from comap_jax.envs.protocol import told
 from comap_jax.errors import UserError
 from comap_jax.models.tokenizer import Tokenizer
@@ -143,7 +144,7 @@ def test_the_experts_thought_is_imitated_only_if_there_is_a_budget_for_it(bench)
 
     def taught(budget):
         prompts = Prompts(dataclasses.replace(scripted.PROMPTING, thought_tokens=budget), bench.tokenizer, told(""))
-        decisions = (Decision(*pair) for pair in prompts.replay(transcribe(shown, prompts, bench.env.language)))
+        decisions = (Decision(*pair) for pair in History.along(prompts, transcribe(shown, prompts, bench.env.language)))
         return [prompts.sampled(it.tokens, ()).text for one in decisions for it in ExpertAction().examples(one)]
 
     assert taught(0)[-2:] == ["go basket", "put onion"]

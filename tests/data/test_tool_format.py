@@ -7,7 +7,8 @@ import tokenizers
 import transformers
 
 from comap_jax.data.episode import Step, Text
-from comap_jax.data.prompts import History, Prompting, Prompts, command, flatten
+from comap_jax.data.history import History, command
+from comap_jax.data.prompts import Prompting, Prompts, flatten
 from comap_jax.envs.shared.messages import Asked
 from comap_jax.envs.shared.tools import ToolLanguage, tool
 from comap_jax.models.tokenizer import Tokenizer

@@ -10,7 +10,8 @@ import pytest
 import comap_jax
 from comap_jax import envs
 from comap_jax.data.episode import Text
-from comap_jax.data.prompts import History, Prompts, command
+from comap_jax.data.history import History, command
+from comap_jax.data.prompts import Prompts
 from comap_jax.errors import PassingFault, UserError
 from tests.cli.running import SMOKE, comap, free_port
 from tests.manual import ROOT

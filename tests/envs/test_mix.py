@@ -8,7 +8,8 @@ import pytest
 from comap_jax import envs
 from comap_jax.api import trained
 from comap_jax.data.episode import Text
-from comap_jax.data.prompts import Prompts, command
+from comap_jax.data.history import command
+from comap_jax.data.prompts import Prompts
 from comap_jax.envs.endings import Ending
 from comap_jax.envs.mix.language import MixedLanguage
 from comap_jax.envs.protocol import told

@@ -8,7 +8,8 @@ import transformers
 from tokenizers import normalizers, pre_tokenizers
 
 from comap_jax.data.episode import Step
-from comap_jax.data.prompts import History, Prompting, Prompts, flatten
+from comap_jax.data.history import History
+from comap_jax.data.prompts import Prompting, Prompts, flatten
 from comap_jax.envs.protocol import told
 from comap_jax.errors import UserError
 from comap_jax.models.tokenizer import Tokenizer

@@ -11,7 +11,7 @@ from scipy.special import log_softmax, rel_entr, softmax
 from comap_jax.agents.comap import Comap
 from comap_jax.agents.warmup import WarmupAgent
 from comap_jax.data.episode import ABSENT
-from comap_jax.data.prompts import command
+from comap_jax.data.history import History, command
 from comap_jax.experiment import configuration
 from comap_jax.rollout.demonstrations import transcribe
 from comap_jax.training.step import TrainState, gradients_of
@@ -48,7 +48,7 @@ def sample(step):
 def equations(bench, episodes, teacher, probes):
     """Each term, as an expectation over its data set."""
     demonstrated, labelled, played = (
-        [pair for episode in own for pair in bench.prompts.replay(episode)] for own in episodes
+        [pair for episode in own for pair in History.along(bench.prompts, episode)] for own in episodes
     )
     policy, student = bench.weights["policy"], bench.weights["world_model"]
 

@@ -10,6 +10,7 @@ import pytest
 from scipy.special import log_softmax
 
 from comap_jax.agents.react import React
+from comap_jax.data.history import History
 from comap_jax.data.packing import Packing, pack
 from comap_jax.data.shards import Trajectories
 from comap_jax.distributed.mesh import Mesh
@@ -61,7 +62,7 @@ def ours(bench, store, overlay, *bindings):
 
 def log_ratios(bench, weights, episodes):
     for episode in episodes:
-        ((history, step),) = bench.prompts.replay(episode)
+        ((history, step),) = History.along(bench.prompts, episode)
         logits = read(bench, weights, history.drafting(), step.draft.ids)[0] / episode.temperature
         yield log_softmax(logits, -1)[np.arange(len(logits)), step.draft.ids] - step.draft.log_probs
 

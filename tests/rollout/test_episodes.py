@@ -7,6 +7,7 @@ import pytest
 
 from comap_jax import envs
 from comap_jax.data.episode import Step
+from comap_jax.data.history import History
 from comap_jax.data.prompts import flatten
 from comap_jax.errors import UserError
 from comap_jax.objectives.advantages import Advantages
@@ -85,7 +86,7 @@ def test_episodes_do_not_depend_on_workers_or_on_how_many_share_the_sampler(benc
 def test_the_history_holds_the_very_ids_that_were_sampled(bench):
     episode, end = bench.episodes[0], (bench.tokenizer.end_of_turn,)
     expected = bench.tokenizer.encode("Play.") + end + episode.opening.ids
-    for history, step in bench.prompts.replay(episode):
+    for history, step in History.along(bench.prompts, episode):
         assert flatten(history.drafting()) == expected
         sample = step.refined if step.revised else step.draft
         if sample.text.strip() == step.action.text:

@@ -13,6 +13,7 @@ import scipy.special
 from comap_jax import envs
 from comap_jax.agents.policy import Decoding
 from comap_jax.agents.react import React
+from comap_jax.data.history import History
 from comap_jax.data.packing import Packing, pack
 from comap_jax.data.prompts import Prompts, flatten
 from comap_jax.envs.protocol import told
@@ -97,7 +98,7 @@ def chances(bench, history, temperature):
 
 def test_drafts_follow_the_models_distribution_held_to_the_list(bench, prompts):
     episodes = played(bench, prompts, Listing, ["task"] * 600, 2.0, max_steps=1)
-    ((history, _),) = prompts.replay(episodes[0])
+    ((history, _),) = History.along(prompts, episodes[0])
     expected, drafts = chances(bench, history, 2.0), [episode.steps[0].draft for episode in episodes]
     assert sum(expected.values()) == pytest.approx(1) and json.loads(episodes[0].steps[0].listed) == list(ACTIONS)
     for draft in drafts:

@@ -6,6 +6,7 @@ import pytest
 from comap_jax.agents.react import React
 from comap_jax.agents.search import as_note
 from comap_jax.data import schema
+from comap_jax.data.history import History
 from comap_jax.envs.shared.calls import CallLanguage
 from comap_jax.envs.tau2.language import Tau2Language, say
 from comap_jax.objectives import advantages
@@ -123,7 +124,7 @@ def test_selection_prefers_a_subtask_that_bears_on_the_task_and_wastes_no_step(b
         return ("Boom.", -3.0) if len(messages) == 2 else truthful(messages, request)
 
     stage, episode = Stage(bench, None, world), played(bench, "go pantry", second, world=world)
-    note = as_note(next(stage.actor.prompts.replay(episode))[0], subtask)
+    note = as_note(next(History.along(stage.actor.prompts, episode))[0], subtask)
     episode = dataclasses.replace(episode, steps=tuple(dataclasses.replace(it, note=note) for it in episode.steps))
     (episode,) = processed(stage, made(Selection, threshold=0.5, decay=0), episode)
     assert bool(episode.steps[0].priority) == kept

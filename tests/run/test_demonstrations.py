@@ -9,6 +9,7 @@ import pytest
 from comap_jax import envs
 from comap_jax.backbones.settings import Model
 from comap_jax.data.episode import ABSENT
+from comap_jax.data.history import History
 from comap_jax.envs.alfworld.events import NAME
 from comap_jax.envs.near_misses import NearMisses
 from comap_jax.errors import UserError
@@ -137,7 +138,7 @@ def test_near_misses_teach_the_real_verdict_and_leave_the_demonstration_as_it_wa
         assert [dataclasses.replace(step, extras="") for step in episode.steps] == list(before.steps)
         assert episode.real_steps == before.real_steps + 3 * len(episode.steps)
         seen = env.reset(episode.task)
-        for history, step in bench.prompts.replay(episode):
+        for history, step in History.along(bench.prompts, episode):
             _, *verdicts = NextState().examples(Decision(history, step))
             refused += (verdict.tokens == refusal for verdict in verdicts)
             assert refused[-3:] == [bench.tokenizer.decode(it.prompt[-2]) not in seen.admissible for it in verdicts]

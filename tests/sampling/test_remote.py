@@ -1,7 +1,8 @@
 import pytest
 
 from comap_jax.data.episode import Step
-from comap_jax.data.prompts import History, Prompting, Prompts, flatten
+from comap_jax.data.history import History
+from comap_jax.data.prompts import Prompting, Prompts, flatten
 from comap_jax.envs.protocol import told
 from comap_jax.models.tokenizer import Tokenizer
 from comap_jax.sampling.remote import as_messages

@@ -2,6 +2,7 @@ import dataclasses
 
 import pytest
 
+from comap_jax.data.history import History
 from comap_jax.evaluation.metrics import world_model_metrics
 from comap_jax.objectives.term import Decision
 from comap_jax.objectives.world import NextState
@@ -18,7 +19,7 @@ OPENED = {
 def test_a_structured_target_is_what_is_trained_and_scored(bench, target):
     prompting = dataclasses.replace(PROMPTING, target=target)
     episode = played(bench, *SOLUTION[:2], prompting=prompting, world=in_turn(f"[{target}]", OPENED[target]))
-    _, (history, step) = Stage(bench, prompting=prompting).actor.prompts.replay(episode)
+    _, (history, step) = History.along(Stage(bench, prompting=prompting).actor.prompts, episode)
     (example,) = NextState().examples(Decision(history, step))
     assert bench.tokenizer.decode(example.tokens[:-1]) == OPENED[target]
     assert step.observation.text == "Opened pantry. You see onion."

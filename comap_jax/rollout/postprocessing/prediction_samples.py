@@ -5,7 +5,8 @@ import random
 from typing import ClassVar
 
 from comap_jax.data.episode import Episode, Step, Text
-from comap_jax.data.prompts import History, flatten
+from comap_jax.data.history import History
+from comap_jax.data.prompts import flatten
 from comap_jax.envs.protocol import Language
 from comap_jax.envs.shared.calls import Call, CallLanguage
 from comap_jax.envs.tau2.language import SAY, Tau2Language
@@ -32,7 +33,7 @@ class PredictionSamples:
         if PredictionGradient().name not in setting.terms:
             return [episode]
         rng, actor, steps = random.Random(f"{setting.seed}/easy"), setting.actor, []
-        for index, (history, step) in enumerate(actor.prompts.replay(episode)):
+        for index, (history, step) in enumerate(History.along(actor.prompts, episode)):
             easy = self.reward(actor.language, step.action_prediction.text, step.outcome.text, step.action.text) == 1
             wanted = not step.repeated and (not easy or rng.random() < self.keep_easy)
             steps.append(await self._guess(setting, history, step, index) if wanted else step)

@@ -7,7 +7,8 @@ import statistics
 from typing import ClassVar
 
 from comap_jax.data.episode import Episode, Step
-from comap_jax.data.prompts import History, flatten
+from comap_jax.data.history import History
+from comap_jax.data.prompts import flatten
 from comap_jax.envs.protocol import Observation
 from comap_jax.models.embedding import Embedder
 from comap_jax.rollout.postprocessing.protocol import Setting
@@ -28,7 +29,7 @@ class Selection:
     async def process(self, setting: Setting, episode: Episode) -> list[Episode]:
         language, bar = setting.actor.language, self.threshold * math.exp(-self.decay * setting.round)
         beliefs, decisions, steps = Beliefs.of(language, episode.opening.text), [], []
-        for history, step in setting.actor.prompts.replay(episode):
+        for history, step in History.along(setting.actor.prompts, episode):
             change = 1 - delta_f1(language, beliefs.known, step.action_prediction.text, step.observation.text)
             progress = beliefs.worth(Observation(step.observation.text, reward=step.reward)).progress
             decisions.append((history, step, change, progress))
