@@ -112,17 +112,20 @@ def test_a_win_that_does_not_hold_up_is_not_learnt_and_its_replay_corrects_the_w
     assert [step.observation.text for step in real.steps] == ["1 to go. The note says green.", "The alarm rings."]
 
 
-@pytest.mark.parametrize(("sound", "imagined"), [(3, 8), (2, 4)])
-def test_practice_goes_on_unchecked_only_if_enough_of_the_checked_wins_held_up(sound, imagined):
-    tasks = list(enumerate([TASK] * sound + ["blue red"] * (8 - sound)))
+@pytest.mark.parametrize(
+    ("sound", "real_steps", "checked", "imagined"),
+    [("111000000000", 0, 4, 12), ("110011110000", 99, 8, 12), ("110011001100", 99, 12, 12), ("110011001100", 9, 8, 8)],
+)
+def test_wins_are_checked_until_enough_have_held_up_or_the_real_steps_are_spent(sound, real_steps, checked, imagined):
+    tasks = list(enumerate(TASK if it == "1" else "blue red" for it in sound))
 
     def run_all(jobs):
         return [run(lambda slot, _, job=job: job(slot), believing(TASK)) for job in jobs]
 
-    stored = made(Imagination, checked=0.5, least_held_up=0.7).episodes(ACTOR, tasks, "", run_all)
+    stored = made(Imagination, checked=1 / 3, least_held_up=0.7).episodes(ACTOR, tasks, "", run_all, real_steps)
     logged = collection_metrics(stored, envs.Language(), Advantages())
     names = ("imagined_wins_checked", "imagined_wins_held_up", "imagined_episodes", "real_steps")
-    assert [logged[name] for name in names] == [4, sound, imagined, 8]
+    assert [logged[name] for name in names] == [checked, sound[:checked].count("1"), imagined, 2 * checked]
 
 
 def test_exploring_plays_unlikely_actions_and_gives_no_policy_gradient():

@@ -96,11 +96,11 @@ def test_running_again_trains_nothing_and_finished_runs_are_tabled_by_name(ablat
 @pytest.mark.parametrize("base", ["quickstart", "alfworld_qwen3_4b"])
 def test_every_packaged_ablation_is_another_experiment(base):
     variants = [name for name in configuration.packaged() if name.startswith("ablations/")]
-    off = "no_feedback_distillation" if "qwen" in base else "no_foresight"
-    variants.remove(f"ablations/{off}")  # Its recipe has none.
+    variants = [name for name in variants if "qwen" in base or "no_foresight" not in name]  # Its recipe has none.
     overlays = ([], ["paper"], *([name] for name in variants))
     experiments = [
-        configuration.load([base, "imagination", "self_distillation", *overlay], [])[0] for overlay in overlays
+        configuration.load([base, "imagination", "self_distillation", "feedback_distillation", *overlay], [])[0]
+        for overlay in overlays
     ]
     for experiment in experiments:
         experiment.check_trainable()

@@ -7,6 +7,7 @@ import pytest
 from comap_jax import envs
 from comap_jax.data.episode import Step
 from comap_jax.data.prompts import Prompting, Prompts, flatten
+from comap_jax.envs.endings import Ending
 from comap_jax.envs.protocol import told
 from comap_jax.grids import split_grid
 from comap_jax.models.vocabulary import train_tokenizer
@@ -72,3 +73,13 @@ def test_the_models_read_the_task_and_the_latest_grid():
     refused = transcript.steps[-1]
     assert (refused.observation.text, refused.outcome.text) == ("Nothing happens.", ".@.\n...\n..G")
     assert read_after("A bell rings.") == "Reach G.\ngo\nA bell rings.\n.@.\n...\n..G<|end|>"
+
+
+@pytest.mark.parametrize(("done", "foreseen"), [(True, "@H.\n...\n..G\nYou fall."), (False, "You fall.")])
+def test_a_last_reply_with_no_grid_is_foreseen_after_the_grid_as_it_was(done, foreseen):
+    prompts = Prompts(Prompting(policy_system="", grids=True), train_tokenizer(["go"]), told(""))
+    transcript = Transcript(prompts, envs.Language(), "", "Reach G.\n@H.\n...\n..G")
+    probed = transcript.as_foreseen("You fall.", Ending(done=done))
+    transcript.record(Step(prompts.action("go")), "You fall.", Ending(done=done))
+    (step,) = transcript.steps
+    assert (step.observation.text, step.outcome.text, probed) == ("You fall.", foreseen, step.outcome)

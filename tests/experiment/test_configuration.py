@@ -110,7 +110,7 @@ def test_a_name_that_is_gone_is_refused_with_its_replacement(binding, now):
 @pytest.mark.parametrize(
     ("binding", "instead"),
     [
-        ("Planner.step_cost = 0.2", "it is always 0.1"),
+        ("Planner.step_cost = 0.2", "it is always 0.0"),
         ("ReferencePenalty.decay = 0.5", "it is always 1.0"),
         ("Endpoint.retries = -1", "it is always 3"),
         ("Endpoint.temperature = -1", "it is always 0.0"),
