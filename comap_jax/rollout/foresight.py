@@ -93,6 +93,9 @@ class Outlooks:
         """From the latest states back. An action after which the game goes on is worth the best that follows it."""
         most = max((it.ending.reward for options in self._options.values() for it in options.values()), default=0)
         worths: dict[_State, dict[str, float]] = {}
+        refusals = collections.defaultdict[str, list[bool]](list)
+        for action, option in (pair for options in self._options.values() for pair in options.items()):
+            refusals[action].append(self._language.refuses(option.reply))
 
         def worth(state: _State, action: str, option: Option) -> float:
             (opening, past), ending = state, option.ending
@@ -103,7 +106,11 @@ class Outlooks:
             later = min(best, _UNKNOWN + _DISCOUNT * (best - _UNKNOWN))
             if earned:
                 return max(later, _UNKNOWN + earned * (1 - _UNKNOWN))
-            return later * (_WASTED if self._language.refuses(option.reply) or (action, option.reply) in past else 1)
+            if self._language.refuses(option.reply) or (action, option.reply) in past:
+                return later * _WASTED
+            # What most states refuse would be unlearnt in all of them. Where it is accepted, it is likely the way on.
+            rarity = statistics.fmean(refusals[action])
+            return max(later, _UNKNOWN + rarity * (1 - _UNKNOWN)) if rarity > 0.5 and later >= _UNKNOWN else later
 
         for state in sorted(self._options, key=lambda state: -len(state[1])):
             worths[state] = {action: worth(state, action, option) for action, option in self._options[state].items()}
