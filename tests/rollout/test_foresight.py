@@ -13,17 +13,20 @@ import scipy.special
 from comap_jax import envs
 from comap_jax.agents.policy import Decoding
 from comap_jax.agents.react import React
+from comap_jax.data.episode import Step
 from comap_jax.data.history import History
 from comap_jax.data.packing import Packing, pack
 from comap_jax.data.prompts import Prompts, flatten
+from comap_jax.envs.endings import Ending
 from comap_jax.envs.protocol import told
 from comap_jax.errors import UserError
 from comap_jax.objectives.objective import Objective
 from comap_jax.objectives.policy import FAVOURED, PolicyGradient
 from comap_jax.objectives.term import Decision
 from comap_jax.rollout.episodes import Actor
-from comap_jax.rollout.foresight import Outlooks
+from comap_jax.rollout.foresight import Option, Outlooks
 from comap_jax.rollout.labeler import Labeling
+from comap_jax.rollout.transcript import Transcript
 from comap_jax.training.step import TrainState, gradients_of
 from tests.bench import PROMPTING
 from tests.parts import made
@@ -115,7 +118,7 @@ def test_the_trainer_scores_the_distribution_that_was_sampled(bench, prompts, se
     )
     free = played(bench, bench.prompts, Listing, "g", 2.0)
     examples = [
-        [objective.examples(Decision(*pair, 2.0, advantage=1.0)) for pair in own.replay(episode)]
+        [objective.examples(Decision(*pair, 2.0, advantage=1.0)) for pair in History.along(own, episode)]
         for own, some in ((prompts, episodes), (bench.prompts, free))
         for episode in some
     ]
@@ -180,3 +183,20 @@ def test_where_the_facts_are_hidden_it_teaches_looking_and_not_the_lucky_guess(b
     for door in "012":
         taught.update(dict(labelled(bench, prompts, Hidden, door, 1)[0].steps[0].extra(FAVOURED)))
     assert taught["look"] > max(taught[f"open {door}"] for door in "012") > taught["wait"]
+
+
+@pytest.mark.parametrize(("refusing", "share"), [(1, 3 / 6), (3, 4 / 6)])
+def test_an_action_that_most_states_refuse_is_favoured_where_it_is_accepted(prompts, refusing, share):
+    """Refused in three states of four, it is worth 0.875 against 0.5. That is 3.8 of six draws."""
+    taught = []
+    for seed in range(100):
+        outlooks, transcript = Outlooks(envs.Language(), 9), Transcript(prompts, envs.Language(), "task", "Here.")
+        for index in range(4):
+            history = dataclasses.replace(transcript.history, past=(("look", f"View {index}."),) * bool(index))
+            reply = "Nothing happens." if 0 < index <= refusing else "Done."
+            outlooks.add(history, {"take": Option(0.5, reply, Ending()), "go": Option(0.5, "There.", Ending())})
+        transcript.record(Step(prompts.listed("go"), listed='["take", "go"]'), "There.", Ending())
+        (episode,) = outlooks.labelled([transcript.episode(True)], prompts, str(seed))
+        taught.append(dict(episode.steps[0].extra(FAVOURED))["take"])
+    assert max(taught) == pytest.approx(share)
+    assert np.mean(taught) == pytest.approx(0.875 / 1.375 if refusing == 3 else 0.5, abs=0.02)
