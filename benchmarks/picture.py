@@ -19,7 +19,7 @@ LINES = (
     ("Full method", "full", "success_rate", {"color": "C0", "linewidth": 2.5}),
     ("The same weights, with no foresight", "full", "without_reflection.success_rate", {"color": "C0", "ls": "--"}),
     ("GiGPO", "gigpo", "success_rate", {"color": "C3"}),
-    ("GRPO", "grpo_only", "success_rate", {"color": "C1"}),
+    ("Online GRPO", "online_grpo", "success_rate", {"color": "C1"}),
 )
 
 
@@ -40,7 +40,7 @@ def helpdesk(axes: plt.Axes) -> None:
 
 
 def sokoban(axes: plt.Axes) -> None:
-    variants = experiment("sokoban_tiny")
+    variants = experiment("sokoban_tiny") | experiment("sokoban_online")
     for label, variant, score, style in LINES:
         runs, rounds = variants[variant], range(len(variants[variant][0].rounds))
         steps = [mean(runs, "real_steps", number) / 1000 for number in rounds]
@@ -49,7 +49,7 @@ def sokoban(axes: plt.Axes) -> None:
         axes.fill_between(steps, list(map(min, seeds)), list(map(max, seeds)), color=style["color"], alpha=0.1, lw=0)
     axes.set(xlabel="Thousands of real steps in training", ylabel="Unseen levels solved, %")
     axes.set(xlim=(0, None), ylim=(20, 101))
-    axes.set_title("Sokoban: the mean and the range of three seeds", loc="left")
+    axes.set_title("Sokoban: the mean and the range of the seeds", loc="left")
 
 
 if __name__ == "__main__":

@@ -39,6 +39,8 @@ def mean(runs: Sequence[Result], path: str, round: int = -1) -> float:
 def comparison(variants: dict[str, list[Result]], *last: str) -> str:
     """Success and what it cost, and then the columns `last`. A column that no row has is left out."""
     rows, wanted = list(map(tables.cells, compare(variants))), (*tables.HEADINGS[:_LEADING_COLUMNS], *last)
+    if all(len(runs) == 1 for runs in variants.values()):
+        wanted = tuple(name for name in wanted if name != "Each seed")
     columns = zip(tables.HEADINGS, *rows, strict=True)
     kept = [index for index, (name, *cells) in enumerate(columns) if name in wanted and set(cells) - {"", "0.0"}]
     return tables.markdown([tables.HEADINGS[index] for index in kept], ([row[index] for index in kept] for row in rows))
@@ -73,10 +75,9 @@ def origin(variants: dict[str, list[Result]]) -> str:
         " / ".join(f"{run.seconds / 60:.0f}" for run in own) + f" minutes on {hardware}"
         for hardware, own in itertools.groupby(first, lambda run: run.hardware)
     )
-    others = ", and likewise for each other row and seed" if len(runs) > 1 else ""
     return (
-        f"`{next(run.command for run in first if run.command)}`{others}. {first[0].scores['episodes']} tasks of "
-        f"`{first[0].scores['split']}`. The full method took {times}, shared with other work. "
+        f"`{next(run.command for run in first if run.command)}`. {first[0].scores['episodes']} tasks of "
+        f"`{first[0].scores['split']}`. The full method took {times}. "
         f"Commit{'s' * (len(commits) > 1)} {', '.join(commits)}."
     )
 
