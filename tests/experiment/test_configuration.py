@@ -138,7 +138,7 @@ def test_a_stored_run_keeps_its_own_value_of_what_is_now_a_constant(tmp_path):
         assert [term.probes for own in terms for term in own if term.name == "next_state"] == [False, True]
         assert (experiment.agent.step_cost, experiment.identity()) == (0.7, fresh.identity())
         assert configuration.load([], [], stored=stored_again)[0] == experiment
-    assert configuration.load(["sokoban_tiny"], [])[0].agent.step_cost == 0.1
+    assert configuration.load(["sokoban_tiny"], [])[0].agent.step_cost == 0.0
 
 
 def test_naming_a_preset_selects_the_recipe_for_a_model_from_scratch(tmp_path):

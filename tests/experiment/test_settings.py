@@ -46,6 +46,8 @@ def reads_in(source):
             receiver = last_name(node.value)
             owners = {owner} if receiver == "self" else kinds.get(receiver or "", ())
             yield from ((kind, node.attr) for kind in owners)
+            if receiver == "settings" and last_name(getattr(node.value, "value", None)) == "prompts":
+                yield "Prompting", node.attr
         if isinstance(node, ast.Subscript) and last_name(node.value) == "phrase":
             yield "Prompting", getattr(node.slice, "value", None)
         for child in ast.iter_child_nodes(node):
