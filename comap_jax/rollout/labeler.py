@@ -169,7 +169,8 @@ class Labeler:
 
     async def _gate(self, step: Step, drafted: Text) -> Step:
         transcript, seen = self.transcript, self._outcomes[drafted.text]
-        real, ending = transcript.as_foreseen(seen.text, Ending.of(seen)), Ending.of(seen)
+        ending = Ending.of(seen)
+        real = transcript.as_foreseen(seen.text, ending)
         step = dataclasses.replace(step, draft_outcome=real, draft_ending=transcript.history.prompts.ending(ending))
         if not step.prediction:
             return step

@@ -77,7 +77,8 @@ def evaluate(run: OpenRun, number: int, state: TrainState) -> None:
     if others:
         result["other_splits"] = {name: evaluator.scores(own, "world_model_on_policy") for name, own in others.items()}
     result |= audit | experiment.caveats() | round_metrics(run.log, [*workdir.rounds(), result], dev, experiment)
-    run.console.clipped(run.prompts.count_clipped(dev + test), run.prompts.observation_limit)
+    clipped = result["clipped_observations"] + result["dev"]["clipped_observations"]
+    run.console.clipped(clipped, run.prompts.observation_limit)
     run.log.record("evaluate", name, steps, 0, result | speed | {"compilations": compilation.count()})
     stamped = ([dataclasses.replace(it, weights_step=steps) for it in own] for own in (dev, test, drafted))
     _keep(run, result, dict(zip(EVALUATED, stamped, strict=True)))
