@@ -8,6 +8,7 @@ from comap_jax.agents.agent import Agent
 from comap_jax.agents.comap import Comap
 from comap_jax.agents.planner import Planner
 from comap_jax.agents.policy import Decoding
+from comap_jax.agents.screen import Screen
 from comap_jax.backbones.settings import Model
 from comap_jax.data.lessons import Teaches, parts_within
 from comap_jax.data.packing import Packing
@@ -65,6 +66,8 @@ class Experiment:
             raise UserError("An endpoint's thought cannot be closed. Raise Prompting.draft_tokens, not thought_tokens.")
         if self.warmup.split in ("dev", self.env.test_split, *self.env.other_test_splits):
             raise UserError(f"Warmup.split = {self.warmup.split!r} would train on tasks that the run is scored on.")
+        if isinstance(self.agent, Screen) and (self.prompting.grids or self.prompting.target != "observation"):
+            raise UserError("Screening reads a refusal in the game's words. Drop Prompting.grids and Prompting.target.")
         _ = self.warmup_objective, self.round_objective, self.objective_of(1)  # Each checks its terms.
 
     @property
@@ -125,9 +128,7 @@ class Experiment:
         if self.packing.row_length < self.prompting.context_length:
             raise UserError("Packing.row_length must be at least Prompting.context_length.")
         if self.of_logs and (self.rounds.count or self.warmup.demonstrations_from):
-            raise UserError(
-                "Logs have no rounds and no other demonstrations. To learn for longer, raise Warmup.epochs."
-            )
+            raise UserError("Logs have no rounds and no other demonstrations. To learn more, raise Warmup.epochs.")
         if self.run.wandb:
             needs.packages("wandb", "wandb")
         warms_up, trains = bool(self.warmup_objective.learners), bool(self.round_objective.learners)

@@ -167,13 +167,5 @@ def _groups(run: OpenRun, step: RunStep, actor: Actor) -> Groups:
     terms = frozenset(term.name for term in step.objective.in_force)
     actor = dataclasses.replace(actor, decoding=experiment.decoding)
     setting = functools.partial(Setting, actor=actor, round=step.round or 0, terms=terms)
-    return Groups(
-        player,
-        step.group_size,
-        run.seed(step),
-        rewarded,
-        foresees,
-        rounds.reflect_every,
-        rounds.postprocessors,
-        setting,
-    )
+    size, seed = step.group_size, run.seed(step)
+    return Groups(player, size, seed, rewarded, foresees, rounds.reflect_every, rounds.postprocessors, setting)

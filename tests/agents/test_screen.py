@@ -82,3 +82,9 @@ def test_a_game_with_no_snapshots_is_refused():
 
     with pytest.raises(UserError, match="screening needs snapshots"):
         RolloutContext(configuration.load(["smoke", "screening"], [])[0], Bare)
+
+
+@pytest.mark.parametrize("binding", ["Prompting.grids = True", 'Prompting.target = "delta"'])
+def test_predictions_that_cannot_state_a_refusal_are_refused(binding):
+    with pytest.raises(UserError, match=r"Screening reads a refusal.*Prompting\.grids"):
+        configuration.load(["smoke", "screening"], [binding])
