@@ -19,10 +19,13 @@ from comap_jax.rollout.labels import labelled
 #: An opening, and each action and reply since.
 _State = tuple[str, tuple[tuple[str, str], ...]]
 #: An action's worth lies between 0, for a loss, and 1. This is its worth when nothing is known of what follows.
-_UNKNOWN = 0.5
+#: It is low, so that the few wins that are found stand out.
+_UNKNOWN = 0.1
+#: Where some action loses, the best may be a lucky guess. So one that plays on keeps this share of the best's worth.
+_CAUTION = 0.5
 #: The worth of a loss that is only foreseen. At 0, a world model that expects every action to lose, as it does while
 #: most do, would stop the policy from trying another.
-_DOUBTED = 0.2
+_DOUBTED = 0.04
 #: What each step between an action and a reward keeps of the worth above that.
 _DISCOUNT = 0.8
 #: The share of its worth that an action keeps if it is refused, or repeats an earlier action and reply.
@@ -77,12 +80,12 @@ class Outlooks:
                 step = step.with_extra(FAVOURED, _drawn(shares, rng))
             if step.expert or step.draft.text not in worth:
                 return step
-            if worth[step.draft.text] >= max(worth.values()) * _UNKNOWN:
+            good = [action for action in worth if worth[action] >= min(_UNKNOWN, max(worth.values()) / 2)]
+            if step.draft.text in good:
                 return labelled(step, False, prompts.listed(step.draft.text))
             if max(worth.values()) <= _DOUBTED:  # Every other action is expected to lose too.
                 return labelled(step, True)
-            better = (action for action in worth if worth[action] >= max(worth.values()) * _UNKNOWN)
-            return labelled(step, True, prompts.listed(max(better, key=shares.__getitem__)))
+            return labelled(step, True, prompts.listed(max(good, key=shares.__getitem__)))
 
         return [
             dataclasses.replace(episode, steps=tuple(label(*pair) for pair in own))
@@ -113,7 +116,11 @@ class Outlooks:
             return max(later, _UNKNOWN + rarity * (1 - _UNKNOWN)) if rarity > 0.5 and later >= _UNKNOWN else later
 
         for state in sorted(self._options, key=lambda state: -len(state[1])):
-            worths[state] = {action: worth(state, action, option) for action, option in self._options[state].items()}
+            options = self._options[state]
+            own = worths[state] = {action: worth(state, action, option) for action, option in options.items()}
+            if any(option.ending.lost for option in options.values()):
+                least, going_on = _CAUTION * max(own.values()), (it for it in own if not options[it].ending.done)
+                own |= {action: max(own[action], least) for action in going_on if own[action] >= _UNKNOWN}
         return worths
 
 

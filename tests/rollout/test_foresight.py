@@ -185,18 +185,54 @@ def test_where_the_facts_are_hidden_it_teaches_looking_and_not_the_lucky_guess(b
     assert taught["look"] > max(taught[f"open {door}"] for door in "012") > taught["wait"]
 
 
-@pytest.mark.parametrize(("refusing", "share"), [(1, 3 / 6), (3, 4 / 6)])
+def taught_first(prompts, states, seed):
+    """What the opening teaches. `states` gives each state's options by the turns that reach it."""
+    outlooks, transcript = Outlooks(envs.Language(), 9), Transcript(prompts, envs.Language(), "task", "Here.")
+    for past, options in states.items():
+        outlooks.add(dataclasses.replace(transcript.history, past=past), options)
+    action, option = next(iter(states[()].items()))
+    draft = dataclasses.replace(prompts.listed(action), log_probs=(np.log(option.chance),))
+    transcript.record(Step(draft, draft, listed=json.dumps(list(states[()]))), option.reply, option.ending)
+    (episode,) = outlooks.labelled([transcript.episode(True)], prompts, str(seed))
+    return episode.steps[0]
+
+
+def mean_share(prompts, states, action):
+    return np.mean([dict(taught_first(prompts, states, seed).extra(FAVOURED)).get(action, 0) for seed in range(200)])
+
+
+WON, LOST = Ending(1.0, True, True), Ending(0.0, True, False)
+
+
+@pytest.mark.parametrize(("refusing", "share"), [(1, 0.5), (3, 0.775 / 0.875)])
 def test_an_action_that_most_states_refuse_is_favoured_where_it_is_accepted(prompts, refusing, share):
-    """Refused in three states of four, it is worth 0.875 against 0.5. That is 3.8 of six draws."""
-    taught = []
-    for seed in range(100):
-        outlooks, transcript = Outlooks(envs.Language(), 9), Transcript(prompts, envs.Language(), "task", "Here.")
-        for index in range(4):
-            history = dataclasses.replace(transcript.history, past=(("look", f"View {index}."),) * bool(index))
-            reply = "Nothing happens." if 0 < index <= refusing else "Done."
-            outlooks.add(history, {"take": Option(0.5, reply, Ending()), "go": Option(0.5, "There.", Ending())})
-        transcript.record(Step(prompts.listed("go"), listed='["take", "go"]'), "There.", Ending())
-        (episode,) = outlooks.labelled([transcript.episode(True)], prompts, str(seed))
-        taught.append(dict(episode.steps[0].extra(FAVOURED))["take"])
-    assert max(taught) == pytest.approx(share)
-    assert np.mean(taught) == pytest.approx(0.875 / 1.375 if refusing == 3 else 0.5, abs=0.02)
+    """Refused in three states of four, it is worth 0.775 against 0.1."""
+    states = {
+        (("look", f"View {index}."),) * bool(index): {
+            "go": Option(0.5, "There.", Ending()),
+            "take": Option(0.5, "Nothing happens." if 0 < index <= refusing else "Done.", Ending()),
+        }
+        for index in range(4)
+    }
+    assert mean_share(prompts, states, "take") == pytest.approx(share, abs=0.02)
+
+
+def test_a_win_that_was_found_stands_out_from_the_actions_of_which_nothing_is_known(prompts):
+    first = {"go": Option(0.2, "There.", Ending()), "look": Option(0.8, "A view.", Ending())}
+    states = {(): first, (("go", "There."),): {"take": Option(1.0, "Won.", WON)}}
+    assert mean_share(prompts, states, "go") == pytest.approx(0.2 * 0.82 / (0.2 * 0.82 + 0.8 * 0.1), abs=0.02)
+
+
+@pytest.mark.parametrize("looking", [0.1, 0.5])
+def test_looking_is_not_unlearnt_for_a_guess_between_two_though_no_episode_has_looked(prompts, looking):
+    guessing = (1 - looking) / 2
+    options = {"go": Option(guessing, "Won.", WON), "take": Option(guessing, "Lost.", LOST)}
+    states = {(): options | {"look": Option(looking, "A view.", Ending())}}
+    assert mean_share(prompts, states, "look") == pytest.approx(looking, abs=0.02)
+
+
+@pytest.mark.parametrize(("reply", "other", "revise"), [("There.", WON, 0), ("Nothing happens.", Ending(), 1)])
+def test_a_draft_of_unknown_worth_is_kept_and_a_refused_one_is_not(prompts, reply, other, revise):
+    states = {(): {"go": Option(0.5, reply, Ending()), "take": Option(0.5, "Done.", other)}}
+    step = taught_first(prompts, states, 0)
+    assert (step.revise_label, step.target.text) == (revise, "take" if revise else "go")
