@@ -21,6 +21,8 @@ from comap_jax.settable import Scale
 NO_OP = "no_op"
 #: The extra that holds the listed actions which foresight favours, each with its share.
 FAVOURED = "favoured"
+#: The weight of writing the most favoured action with no list. Spelling it would drown the choice among the listed.
+_UNAIDED = 0.1
 
 
 def gated_future(step: Step) -> Text:
@@ -78,12 +80,16 @@ class RefinedDraft(OwnTerm):
         history, step = decision.history, decision.step
         favoured = sorted(step.extra(FAVOURED, ()) if decision.trusted else (), key=lambda pair: -pair[1])
         for rank, (action, share) in enumerate(favoured):
-            # The first is learnt whole, so that the policy can write it unaided. The rest end at their last choice.
-            ids = history.prompts.listed(action).ids
-            ids = ids[: len(_choices(history, ids))] if rank else ids
-            yield Example(history.drafting(), ids, weight=share, tally=share / max(len(ids), 1))
+            allowed = _choices(history, ids := history.prompts.listed(action).ids)
+            chosen, tally = ids[: len(allowed)], share / max(len(allowed), 1)
+            yield Example(history.drafting(), chosen, weight=share, tally=tally, allowed=allowed)
+            if not rank:
+                yield Example(history.drafting(), ids, weight=share * _UNAIDED, tally=0.0)
         if step.target and decision.trusted and not history.listed:
             yield _in_place_of_the_draft(decision, step.target)
+
+    def loss(self, scores: Scores) -> formulas.Losses:
+        return formulas.cross_entropy(scores.tempered_logits, scores.targets.token)
 
 
 @dataclasses.dataclass(frozen=True)
