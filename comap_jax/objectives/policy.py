@@ -81,8 +81,8 @@ class RefinedDraft(OwnTerm):
         favoured = sorted(step.extra(FAVOURED, ()) if decision.trusted else (), key=lambda pair: -pair[1])
         for rank, (action, share) in enumerate(favoured):
             allowed = _choices(history, ids := history.prompts.listed(action).ids)
-            chosen, tally = ids[: len(allowed)], share / max(len(allowed), 1)
-            yield Example(history.drafting(), chosen, weight=share, tally=tally, allowed=allowed)
+            choice = Example(history.drafting(), ids[: len(allowed)], weight=share, allowed=allowed)
+            yield dataclasses.replace(choice, tally=share / max(len(allowed), 1), temperature=decision.temperature or 1)
             if not rank:
                 yield Example(history.drafting(), ids, weight=share * _UNAIDED, tally=0.0)
         if step.target and decision.trusted and not history.listed:

@@ -21,7 +21,7 @@ from comap_jax.envs.endings import Ending
 from comap_jax.envs.protocol import told
 from comap_jax.errors import UserError
 from comap_jax.objectives.objective import Objective
-from comap_jax.objectives.policy import FAVOURED, PolicyGradient
+from comap_jax.objectives.policy import FAVOURED, PolicyGradient, RefinedDraft
 from comap_jax.objectives.term import Decision
 from comap_jax.rollout.episodes import Actor
 from comap_jax.rollout.foresight import Option, Outlooks
@@ -127,6 +127,22 @@ def test_the_trainer_scores_the_distribution_that_was_sampled(bench, prompts, se
     _, metrics = jax.jit(functools.partial(gradients_of, bench.model, objective))(state, {}, batch, jax.random.key(0))
     assert metrics["ratio/policy_gradient"] == pytest.approx(1, abs=1e-4)
     assert metrics["kl/policy_gradient"] == pytest.approx(0, abs=1e-6)
+
+
+@pytest.mark.parametrize("temperature", [1.0, 2.0])
+def test_the_draft_learns_the_choice_among_the_listed_and_lightly_the_spelling(bench, prompts, temperature):
+    (episode,) = played(bench, prompts, Listing, "a", temperature, max_steps=1)
+    ((history, step),), objective = History.along(prompts, episode), Objective((RefinedDraft(1.0),))
+    step = step.with_extra(FAVOURED, [["look", 0.25], ["go shelf", 0.75]])
+    (batch,) = pack([[objective.examples(Decision(history, step, temperature))]], objective.layout, Packing(192, 1000))
+    state = TrainState(bench.weights, {}, {})
+    _, metrics = jax.jit(functools.partial(gradients_of, bench.model, objective))(state, {}, batch, jax.random.key(0))
+
+    listed, ids = chances(bench, history, temperature), prompts.listed("go shelf").ids
+    logits = bench.model.apply(bench.weights["policy"], np.array([flatten(history.drafting()) + ids]), method="logits")
+    unaided = scipy.special.log_softmax(logits[0, -len(ids) - 1 : -1], -1)[range(len(ids)), ids].sum()
+    expected = 0.25 * np.log(listed["look"]) + 0.75 * (np.log(listed["go shelf"]) + 0.1 * unaided)
+    assert metrics["loss"] == pytest.approx(-expected, rel=1e-4)
 
 
 def test_a_listed_action_that_would_be_cut_is_refused(bench):
