@@ -19,8 +19,9 @@ def recipe(env, task):
     return only
 
 
-def test_it_keeps_the_contract():
-    envs.check(envs.make("workshop"), ["train", "test", "elsewhere"])
+@pytest.mark.parametrize("materials", [False, True])
+def test_it_keeps_the_contract(materials):
+    envs.check(envs.make("workshop", materials=materials), ["train", "test", "elsewhere"])
 
 
 def test_one_workshop_keeps_its_recipes_and_no_other_tells_of_them():
@@ -30,6 +31,22 @@ def test_one_workshop_keeps_its_recipes_and_no_other_tells_of_them():
     others = [recipe(env, task) for task in env.tasks("elsewhere")[::27]]
     others += [recipe(envs.make("workshop", workshop=1), task) for task in env.tasks("test")[:count]]
     assert sum(other in here for other in others) / len(others) < 2 / 28  # There are 28 pairs.
+
+
+def test_with_materials_each_test_recipe_is_new_and_follows_from_two_that_training_has():
+    env = envs.make("workshop", materials=True)
+
+    def recipes(split):
+        tasks = env.tasks(split)[: 3 * len(ARTICLES)]
+        return {tuple(env.reset(task).text.rstrip(".").split()[-2:]): recipe(env, task)[1] for task in tasks}
+
+    taught, asked = recipes("train"), recipes("test")
+    assert (len(taught), len(asked)) == (3 * len(ARTICLES), len(ARTICLES))
+    for (material, article), needed in asked.items():
+        assert needed not in [own for (_, other), own in taught.items() if other == article]
+        of_article = frozenset.intersection(*(own for name, own in taught.items() if article in name))
+        of_material = frozenset.intersection(*(own for name, own in taught.items() if material in name))
+        assert needed == of_article | of_material
 
 
 def test_the_opening_does_not_give_the_recipe_away():
@@ -44,5 +61,7 @@ def test_the_opening_does_not_give_the_recipe_away():
 def test_a_mistake_is_named():
     with pytest.raises(UserError, match="whole number"):
         envs.make("workshop", workshop="two")
+    with pytest.raises(UserError, match="True or False"):
+        envs.make("workshop", materials="no")
     with pytest.raises(UserError, match="no task 'test/256'"):
         envs.make("workshop").reset("test/256")

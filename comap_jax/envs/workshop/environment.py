@@ -23,15 +23,18 @@ ARTICLES = (
     *("lamp", "stool", "flute", "kite", "clock", "ladder", "barrel", "mask"),
     *("sledge", "comb", "drum", "cradle", "oar", "wheel", "puppet", "tray"),
 )
+MATERIALS = ("oak", "pine", "birch", "cedar")
 #: "train" and "test" are set in one workshop, and "elsewhere" in many others.
 _SIZES = {"train": 2048, "test": 256, "elsewhere": 8192}
 _TASKS_A_WORKSHOP = 64
 
 
-def build(workshop: int = 0) -> Environment:
+def build(workshop: int = 0, materials: bool = False) -> Environment:
     if type(workshop) is not int:
         raise UserError(f"workshop must be a whole number, which draws its recipes, not {workshop!r}.")
-    return Workshop(workshop)
+    if type(materials) is not bool:
+        raise UserError(f"materials must be True or False, not {materials!r}.")
+    return Workshop(workshop, materials)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,8 +55,8 @@ class Workshop(Immutable[_Moment]):
     language = WorkshopLanguage()
     step_limit = 4
 
-    def __init__(self, number: int) -> None:
-        self._number = number
+    def __init__(self, number: int, materials: bool) -> None:
+        self._number, self._materials = number, materials
 
     def tasks(self, split: str) -> Sequence[str]:
         return checks.numbered_tasks("workshop", split, _SIZES)
@@ -64,10 +67,16 @@ class Workshop(Immutable[_Moment]):
 
     def reset(self, task: str) -> Observation:
         self._moment = None  # A reset that fails must not leave the previous game running.
-        _, index = checks.split_and_number("workshop", task, _SIZES)
-        article = ARTICLES[index % len(ARTICLES)]
-        self._moment = _Moment(article, tuple(_shuffled(f"{self.scene(task)}/{article}")[:2]))
-        return self._seen(f"Treatments: {' '.join(_shuffled(task))}.\nTask: finish {article}.")
+        split, index = checks.split_and_number("workshop", task, _SIZES)
+        article, scene = ARTICLES[index % len(ARTICLES)], self.scene(task)
+        wanted, recipe = article, _shuffled(f"{scene}/{article}")[:2]
+        if self._materials:  # Each article has a material that only the test asks for.
+            material = MATERIALS[(index + (0 if split == "test" else 1 + index // len(ARTICLES) % 3)) % len(MATERIALS)]
+            own = _shuffled(scene)  # Half are for materials, so that no recipe needs one treatment twice.
+            wanted = f"{material} {article}"
+            recipe = [own[MATERIALS.index(material)], random.Random(f"{scene}/{article}").choice(own[len(MATERIALS) :])]
+        self._moment = _Moment(article, tuple(recipe))
+        return self._seen(f"Treatments: {' '.join(_shuffled(task))}.\nTask: finish {wanted}.")
 
     def step(self, action: str) -> Observation:
         article, recipe, applied = self._now
