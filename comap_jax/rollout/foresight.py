@@ -77,7 +77,9 @@ class Outlooks:
             shares = _favoured(self._options[state], worth, exploration)
             if state not in taught:
                 taught.add(state)
-                step = step.with_extra(FAVOURED, _drawn(shares, rng))
+                # A state that may be lost already would teach never to finish, so it weighs only what is at stake.
+                stake = max(*worth.values(), statistics.fmean(it.ending.lost for it in self._options[state].values()))
+                step = step.with_extra(FAVOURED, [(action, stake * share) for action, share in _drawn(shares, rng)])
             if step.expert or step.draft.text not in worth:
                 return step
             good = [action for action in worth if worth[action] >= min(_UNKNOWN, max(worth.values()) / 2)]
@@ -97,8 +99,10 @@ class Outlooks:
         most = max((it.ending.reward for options in self._options.values() for it in options.values()), default=0)
         worths: dict[_State, dict[str, float]] = {}
         refusals = collections.defaultdict[str, list[bool]](list)
-        for action, option in (pair for options in self._options.values() for pair in options.items()):
-            refusals[action].append(self._language.refuses(option.reply))
+        for (_, past), options in self._options.items():
+            done = {action for action, reply in past if not self._language.refuses(reply)}
+            for action in options.keys() - done:  # Being refused a second time says nothing of the first.
+                refusals[action].append(self._language.refuses(options[action].reply))
 
         def worth(state: _State, action: str, option: Option) -> float:
             (opening, past), ending = state, option.ending
@@ -112,7 +116,7 @@ class Outlooks:
             if self._language.refuses(option.reply) or (action, option.reply) in past:
                 return later * _WASTED
             # What most states refuse would be unlearnt in all of them. Where it is accepted, it is likely the way on.
-            rarity = statistics.fmean(refusals[action])
+            rarity = statistics.fmean(refusals[action] or [0])
             return max(later, _UNKNOWN + rarity * (1 - _UNKNOWN)) if rarity > 0.5 and later >= _UNKNOWN else later
 
         for state in sorted(self._options, key=lambda state: -len(state[1])):
