@@ -25,6 +25,7 @@ from comap_jax.objectives.policy import FAVOURED, PolicyGradient, RefinedDraft
 from comap_jax.objectives.term import Decision
 from comap_jax.rollout.episodes import Actor
 from comap_jax.rollout.foresight import Option, Outlooks
+from comap_jax.rollout.groups import Groups
 from comap_jax.rollout.labeler import Labeling
 from comap_jax.rollout.transcript import Transcript
 from comap_jax.training.step import TrainState, gradients_of
@@ -161,11 +162,22 @@ def test_foresight_teaches_the_action_that_survives_and_a_group_probes_a_state_o
     calls = collections.Counter()
     episodes = labelled(bench, prompts, functools.partial(Wires, calls=calls), "red blue")
     firsts = [episode.steps[0] for episode in episodes]
-    assert [step.extra(FAVOURED) for step in firsts] == [[["cut red", 1.0]], None, None, None]
+    assert [step.extra(FAVOURED) for step in firsts] == [[["cut red", pytest.approx(0.82)]], None, None, None]
     assert {step.target.text for step in firsts} == {"cut red"}
     assert [step.revise_label for step in firsts] == [step.draft.text != "cut red" for step in firsts]
     states, steps = max(len(it.steps) for it in episodes), sum(len(it.steps) for it in episodes)
     assert calls["step"] == sum(episode.real_steps for episode in episodes) == steps + 2 * states
+
+
+def test_a_budget_of_real_steps_is_kept_though_each_episode_of_a_group_probes_its_own_states(bench, prompts):
+    class Endless(Hidden):
+        def step(self, action):
+            return envs.Observation("Doors.", self.actions)
+
+    actor = Actor(React(), prompts, envs.Language(), Decoding(50.0), 6, bench.supervision(), predict_actions=False)
+    groups = Groups(actor, 2, "", True, True, 1, (), lambda **_: None)
+    episodes = groups.within(400, 6, enumerate("012" * 9), lambda jobs: bench.run(jobs, Endless))
+    assert sum(episode.real_steps for episode in episodes) == pytest.approx(400, abs=30)
 
 
 def test_with_no_probes_the_world_model_is_asked_and_the_game_is_not(bench, prompts):
@@ -214,7 +226,8 @@ def taught_first(prompts, states, seed):
 
 
 def mean_share(prompts, states, action):
-    return np.mean([dict(taught_first(prompts, states, seed).extra(FAVOURED)).get(action, 0) for seed in range(200)])
+    taught = [dict(taught_first(prompts, states, seed).extra(FAVOURED)) for seed in range(200)]
+    return np.mean([own.get(action, 0) / sum(own.values()) for own in taught])
 
 
 WON, LOST = Ending(1.0, True, True), Ending(0.0, True, False)
@@ -252,3 +265,18 @@ def test_a_draft_of_unknown_worth_is_kept_and_a_refused_one_is_not(prompts, repl
     states = {(): {"go": Option(0.5, reply, Ending()), "take": Option(0.5, "Done.", other)}}
     step = taught_first(prompts, states, 0)
     assert (step.revise_label, step.target.text) == (revise, "take" if revise else "go")
+
+
+def test_an_action_that_is_refused_only_once_it_is_done_is_not_favoured(prompts):
+    options = {"go": Option(0.5, "There.", Ending()), "take": Option(0.5, "Done.", Ending())}
+    later = {"take": Option(0.5, "Nothing happens.", Ending()), "go": Option(0.5, "Far.", Ending())}
+    states = {(("take", "Done."), *(("look", "A view."),) * count): later for count in range(3)}
+    assert mean_share(prompts, {(): options} | states, "take") == pytest.approx(0.5, abs=0.02)
+
+
+@pytest.mark.parametrize(("endings", "stake"), [((WON, Ending()), 1), ((LOST, Ending()), 1 / 3), ((LOST, LOST), 2 / 3)])
+def test_a_state_weighs_what_can_be_won_or_lost_there(prompts, endings, stake):
+    options = {
+        it: Option(1 / 3, "Done.", end) for it, end in zip(("go", "take", "look"), (Ending(), *endings), strict=True)
+    }
+    assert sum(dict(taught_first(prompts, {(): options}, 0).extra(FAVOURED)).values()) == pytest.approx(stake)
