@@ -74,18 +74,19 @@ class Outlooks:
         def label(history: History, step: Step) -> Step:
             if not history.listed or not any((worth := worths.get(state := _state(history), {})).values()):
                 return step
-            shares = _favoured(self._options[state], worth, exploration)
+            options, best = self._options[state], max(worth.values())
+            shares = _favoured(options, worth, exploration)
             if state not in taught:
                 taught.add(state)
                 # A state that may be lost already would teach never to finish, so it weighs only what is at stake.
-                stake = max(*worth.values(), statistics.fmean(it.ending.lost for it in self._options[state].values()))
+                stake = max(best, statistics.fmean(it.ending.lost for it in options.values()))
                 step = step.with_extra(FAVOURED, [(action, stake * share) for action, share in _drawn(shares, rng)])
             if step.expert or step.draft.text not in worth:
                 return step
-            good = [action for action in worth if worth[action] >= min(_UNKNOWN, max(worth.values()) / 2)]
+            good = [action for action in worth if worth[action] >= min(_UNKNOWN, best / 2)]
             if step.draft.text in good:
                 return labelled(step, False, prompts.listed(step.draft.text))
-            if max(worth.values()) <= _DOUBTED:  # Every other action is expected to lose too.
+            if best <= _DOUBTED:  # Every other action is expected to lose too.
                 return labelled(step, True)
             return labelled(step, True, prompts.listed(max(good, key=shares.__getitem__)))
 
