@@ -36,13 +36,13 @@ inline ffi::Error paged_write(Floats stored, Floats, Integers layer, Integers pa
 // Turns the first `live` of `count` scores into weights, and the rest into 0. Returns their total.
 inline float weigh(float* scores, Index live, Index count) {
   std::fill(scores + live, scores + count, kHidden);
-  Vector peak = filled(kHidden), total = {};
-  for (Index k = 0; k < count; k += kWide) peak = larger(peak, load(scores + k));
-  const float highest = largest_of(peak);
-  for (Index k = 0; k < count; k += kWide) {
-    const Vector weights = exponential(load(scores + k) - highest);
-    store(scores + k, weights), total += weights;
-  }
+  Widest peak = filled(kHidden);
+  for (Index k = 0; k < count; k += kWidest) peak = larger(peak, load<Widest>(scores + k));
+  float highest = kHidden;
+  for (int k = 0; k < kWidest; ++k) highest = std::max(highest, peak[k]);
+  for (Index k = 0; k < count; k += kWidest) store(scores + k, exponential(load<Widest>(scores + k) - highest));
+  Vector total = {};
+  for (Index k = 0; k < count; k += kWide) total += load(scores + k);
   return sum_of(total);
 }
 

@@ -54,10 +54,8 @@ inline void by_panels(ffi::ThreadPool& pool, Matrix<const float> left, Matrix<co
   });
 }
 
-// AVX-512 has twice the registers, each twice as wide. The sums run in the same order, so the result is the same.
 inline void by_best_panels(ffi::ThreadPool& pool, Matrix<const float> left, Matrix<const float> right, Matrix<float> out) {
 #ifdef __AVX512F__
-  typedef float Widest __attribute__((vector_size(64)));
   if (out.columns > 16) return by_panels<Widest, 12, 2>(pool, left, right, out);
   by_panels<Widest, 12, 1>(pool, left, right, out);
 #else

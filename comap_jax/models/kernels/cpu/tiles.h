@@ -17,11 +17,18 @@ using Floats = ffi::Buffer<ffi::F32>;
 using Integers = ffi::Buffer<ffi::S32>;
 using Result = ffi::ResultBuffer<ffi::F32>;
 
-constexpr int kWide = 8;
+// Heads are a multiple of a `Vector` wide. AVX-512 has twice the registers, each twice as wide, for what fills them.
+// Sums run in the same order in either, so the result is the same.
+#ifdef __AVX512F__
+constexpr int kWide = 8, kWidest = 16;
+#else
+constexpr int kWide = 8, kWidest = 8;
+#endif
 constexpr float kHidden = -1e30f;
 typedef float Vector __attribute__((vector_size(4 * kWide)));
+typedef float Widest __attribute__((vector_size(4 * kWidest)));
 typedef int32_t Whole __attribute__((vector_size(4 * kWide)));
-constexpr Whole kCounting = {0, 1, 2, 3, 4, 5, 6, 7};
+typedef int32_t WidestWhole __attribute__((vector_size(4 * kWidest)));
 
 // Each is one instruction. Through a reference to a vector, Clang would take the place to be aligned.
 template <typename T = Vector>
@@ -33,21 +40,19 @@ inline T load(const void* place) {
 template <typename T>
 inline void store(float* place, T x) { std::memcpy(place, &x, sizeof x); }
 
-inline Vector filled(float value) { return value - Vector{}; }
-inline Vector where(Whole mask, Vector a, Vector b) { return Vector((mask & Whole(a)) | (~mask & Whole(b))); }
-inline Vector larger(Vector a, Vector b) { return where(a > b, a, b); }
+inline Widest filled(float value) { return value - Widest{}; }
+inline Widest larger(Widest a, Widest b) { return a > b ? a : b; }
 inline Index pieces(Index count, Index size) { return (count + size - 1) / size; }
 
 inline float sum_of(Vector x) { return ((x[0] + x[4]) + (x[2] + x[6])) + ((x[1] + x[5]) + (x[3] + x[7])); }
-inline float largest_of(Vector x) { return std::max({x[0], x[1], x[2], x[3], x[4], x[5], x[6], x[7]}); }
 
 // For x below 88. It is exactly 0 below -80, so that no weight is denormal.
-inline Vector exponential(Vector x) {
+inline Widest exponential(Widest x) {
   constexpr float kRounder = 12582912.f;  // Adding 1.5 * 2^23 leaves the nearest whole number in the low bits.
-  Vector rounded = x * 1.44269504f + kRounder, twos = rounded - kRounder;
-  Vector r = x - twos * 0.693359375f + twos * 2.12194440e-4f, series = filled(1 / 720.f);
+  Widest rounded = x * 1.44269504f + kRounder, twos = rounded - kRounder;
+  Widest r = x - twos * 0.693359375f + twos * 2.12194440e-4f, series = filled(1 / 720.f);
   for (float term : {1 / 120.f, 1 / 24.f, 1 / 6.f, 0.5f, 1.f, 1.f}) series = series * r + term;
-  return where(x < -80.f, Vector{}, series * Vector((Whole(rounded) + 127) << 23));
+  return x < -80.f ? Widest{} : series * Widest((WidestWhole(rounded) + 127) << 23);
 }
 
 // For a few numbers, where a call to memcpy would cost more than the copy.
@@ -136,6 +141,13 @@ inline void tiles(Index first, Index rows, Index column, Index depth, Left left,
 template <bool kAdds = false, typename Left, typename Right, typename Out>
 inline void multiply(Index rows, Index columns, Index depth, Left left, Right right, Out out) {
   Index column = 0, vectors = columns / kWide;
+  if constexpr (kWidest > kWide) {
+    for (; column + 4 * kWidest <= columns; column += 4 * kWidest)
+      tiles<6, 4, kAdds, Widest>(0, rows, column, depth, left, right, out);
+    for (; column + 2 * kWidest <= columns; column += 2 * kWidest)
+      tiles<8, 2, kAdds, Widest>(0, rows, column, depth, left, right, out);
+    vectors -= column / kWide;
+  }
   if (rows <= 3 && vectors % 4 == 0)
     for (; column < columns; column += 4 * kWide) tiles<3, 4, kAdds>(0, rows, column, depth, left, right, out);
   if (vectors % 3 == 0)

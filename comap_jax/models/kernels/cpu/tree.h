@@ -6,7 +6,7 @@
 
 #include "tiles.h"
 
-constexpr Index kQueries = 4 * kWide, kVectors = kQueries / kWide, kKeysAtOnce = 48;
+constexpr Index kQueries = 4 * kWide, kVectors = kQueries / kWidest, kKeysAtOnce = 48;
 
 // One block of one head's queries. A row of the block is a token's one query of the group.
 class Block {
@@ -69,10 +69,10 @@ class Block {
     for (Index k = 0; k < count; ++k) {
       const int32_t key = keys_[k], end = ends_[key];
       if (key <= tokens_[0] && tokens_[kQueries - 1] < end) continue;
-      for (Index j = 0; j < kQueries; j += kWide) {
-        const Whole tokens = load<Whole>(tokens_ + j);
+      for (Index j = 0; j < kQueries; j += kWidest) {
+        const auto tokens = load<WidestWhole>(tokens_ + j);
         float* own = scores + k * kQueries + j;
-        store(own, where((tokens >= key) & (tokens < end), load(own), filled(kHidden)));
+        store(own, (tokens >= key) & (tokens < end) ? load<Widest>(own) : filled(kHidden));
       }
     }
   }
@@ -112,35 +112,36 @@ inline ffi::Error tree_forward(ffi::ThreadPool pool, Floats queries, Floats keys
   in_parallel(pool, keys.dimensions()[0] * heads * blocks, 256 * queries.element_count(), [&](Index task) {
     Block block(queries, ends, task / blocks / heads, task / blocks % heads, task % blocks);
     const Index size = block.dim * kQueries;
-    float *asked = scratch<struct Forward>(2 * size), *columns = asked + size, scores[kKeysAtOnce * kQueries];
+    float *asked = scratch<struct Forward>(2 * size), *columns = asked + size;
+    alignas(64) float scores[kKeysAtOnce * kQueries];
     block.gather(queries.typed_data(), asked);
     std::fill_n(columns, size, 0.f);
 
-    Vector peaks[kVectors], totals[kVectors] = {}, kept[kVectors];
-    for (Vector& peak : peaks) peak = filled(kHidden / 2);
+    Widest peaks[kVectors], totals[kVectors] = {}, kept[kVectors];
+    for (Widest& peak : peaks) peak = filled(kHidden / 2);
     auto update = [&](float* array, Index count, auto change) {
       for (float* row = array; row < array + count * kQueries; row += kQueries)
 #pragma GCC unroll 4
-        for (Index j = 0; j < kVectors; ++j) store(row + j * kWide, change(load(row + j * kWide), j));
+        for (Index j = 0; j < kVectors; ++j) store(row + j * kWidest, change(load<Widest>(row + j * kWidest), j));
     };
     block.for_runs([&] {
       block.score(keys.typed_data(), asked, scores);
       block.hide(scores);
       std::copy_n(peaks, kVectors, kept);
-      update(scores, block.count, [&](Vector score, Index j) { return peaks[j] = larger(peaks[j], score), score; });
+      update(scores, block.count, [&](Widest score, Index j) { return peaks[j] = larger(peaks[j], score), score; });
       for (Index j = 0; j < kVectors; ++j) kept[j] = exponential(kept[j] - peaks[j]), totals[j] *= kept[j];
-      update(scores, block.count, [&](Vector score, Index j) {
-        const Vector weight = exponential(score - peaks[j]);
+      update(scores, block.count, [&](Widest score, Index j) {
+        const Widest weight = exponential(score - peaks[j]);
         return totals[j] += weight, weight;
       });
-      update(columns, block.dim, [&](Vector output, Index j) { return output * kept[j]; });
+      update(columns, block.dim, [&](Widest output, Index j) { return output * kept[j]; });
       block.mix(values.typed_data(), scores, columns);
     });
-    update(columns, block.dim, [&](Vector output, Index j) { return output / totals[j]; });
+    update(columns, block.dim, [&](Widest output, Index j) { return output / totals[j]; });
     block.scatter(columns, outputs->typed_data());
     for (Index row = 0; row < block.rows; ++row)
       log_totals->typed_data()[block.query(row)] =
-          peaks[row / kWide][row % kWide] + __builtin_logf(totals[row / kWide][row % kWide]);
+          peaks[row / kWidest][row % kWidest] + __builtin_logf(totals[row / kWidest][row % kWidest]);
   });
   return ffi::Error::Success();
 }
@@ -159,7 +160,8 @@ inline ffi::Error tree_backward(ffi::ThreadPool pool, Floats queries, Floats key
       const Index dim = block.dim, size = dim * kQueries;
       float *asked = scratch<struct Backward>(5 * size), *wanted = asked + size, *d_asked = wanted + size;
       float *asked_rows = d_asked + size, *wanted_rows = asked_rows + size;
-      float weights[kKeysAtOnce * kQueries], d_scores[kKeysAtOnce * kQueries], normaliser[kQueries], centre[kQueries];
+      alignas(64) float weights[kKeysAtOnce * kQueries], d_scores[kKeysAtOnce * kQueries];
+      float normaliser[kQueries], centre[kQueries];
       for (Index row = 0; row < kQueries; ++row) {
         const Index at = block.query(row) * dim;
         Vector sum = {};
@@ -178,11 +180,11 @@ inline ffi::Error tree_backward(ffi::ThreadPool pool, Floats queries, Floats key
         block.hide(weights);
         block.score(values.typed_data(), wanted, d_scores);
         for (Index k = 0; k < block.count; ++k)
-          for (Index j = 0; j < kQueries; j += kWide) {
+          for (Index j = 0; j < kQueries; j += kWidest) {
             const Index at = k * kQueries + j;
-            const Vector weight = exponential(load(weights + at) - load(normaliser + j));
+            const Widest weight = exponential(load<Widest>(weights + at) - load<Widest>(normaliser + j));
             store(weights + at, weight);
-            store(d_scores + at, weight * (load(d_scores + at) - load(centre + j)));
+            store(d_scores + at, weight * (load<Widest>(d_scores + at) - load<Widest>(centre + j)));
           }
         block.mix(keys.typed_data(), d_scores, d_asked);
         block.spread(d_scores, asked_rows, d_keys->typed_data() + of_part);
