@@ -117,7 +117,7 @@ class Actor:
         )
 
     async def play(self, slot: Slot, task: str, seed: str, group: int = 0) -> Episode:
-        seen = await slot.call(moves.reset, task)
+        seen = first = await slot.call(moves.reset, task)
         transcript = Transcript(self.prompts, self.language, task, seen.text)
         labeler = self._labeler(self.supervision, slot, transcript, seed) if self.supervision else None
 
@@ -132,6 +132,8 @@ class Actor:
                 seen = await slot.call(moves.step, step.action.text)
             transcript.record(await self._with_predictions(slot, transcript, step, seed), seen.text, Ending.of(seen))
 
+        if labeler:
+            await labeler.finish(first.text)
         return transcript.episode(
             seen.success,
             group=group,

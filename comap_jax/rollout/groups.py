@@ -62,8 +62,8 @@ class Groups:
     def within(self, real_steps: float, most_each: int, groups: Iterable[Group], run: RunJobs) -> list[Episode]:
         """Groups are played in waves, each sized from what the earlier ones cost, so the budget is passed by little."""
         may = self.actor.supervision
-        probes = min(may.settings.probes, may.settings.candidates) if self.foresees and may and may.snapshots else 0
-        episodes, played, spent, cost = list[Episode](), 0, 0, most_each * self.size * (1.5 + probes / 2)
+        probes = may.probing_steps(most_each) if self.foresees and may else 0
+        episodes, played, spent, cost = list[Episode](), 0, 0, self.size * (1.5 * most_each + probes / 2)
         cost *= _PROBING_COST if sees_the_future(self.actor.agent) else 1
         while not played or real_steps - spent > cost / 2:
             count = max(1, int(0.9 * (real_steps - spent) / cost))

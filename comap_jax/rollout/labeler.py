@@ -3,7 +3,7 @@
 import dataclasses
 import random
 from collections.abc import Awaitable, Callable
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from comap_jax.data.episode import UNKNOWN, Step, Text
 from comap_jax.data.history import History, command
@@ -27,11 +27,13 @@ class Labeling:
     dagger: bool = False
     #: How many times in an episode the policy plays out a draft and a different refined action, to label them.
     branches: Amount = 1
-    #: How many of the `candidates` are tried for real and taken back, given snapshots. The rest are predicted.
+    #: How many of the `candidates` are tried for real, by a snapshot or else a replay. The rest are predicted.
     probes: Amount = 8
 
     #: How many of a state's listed actions foresight compares, for `RefinedDraft`.
     candidates: ClassVar[int] = 8
+    #: Without snapshots, a probe plays the episode again up to its state. So only this many states are probed.
+    replayed_states: ClassVar[int] = 8
     #: The share of decisions that reflect whatever p is, so that the head cannot settle on never revising.
     exploration: ClassVar[float] = 0.05
     #: The agent itself reflects on gated states. Episodes in which it did give no policy gradient.
@@ -64,6 +66,20 @@ class Supervision:
     #: What a group has foreseen of its listed actions, if the run learns from that.
     outlooks: Outlooks | None = None
 
+    def probing_steps(self, length: int) -> int:
+        """The most real steps that foresight takes for an episode of this length."""
+        each = length if self.snapshots else sum(range(min(length, self.settings.replayed_states) + 1))
+        return each * min(self.settings.probes, self.settings.candidates)
+
+
+class _Comparison(NamedTuple):
+    """The listed actions that foresight compares after `transcript`, those to probe, and the real replies so far."""
+
+    transcript: Transcript
+    actions: list[str]
+    probed: list[str]
+    outcomes: dict[str, Observation]
+
 
 @dataclasses.dataclass
 class Labeler:
@@ -89,6 +105,9 @@ class Labeler:
     #: What is known of the present decision's actions: their real replies, and the world-state gate's verdict.
     _outcomes: dict[str, Observation] = dataclasses.field(default_factory=dict)
     _agreement: float = UNKNOWN
+    #: The actions played and their replies, and the comparisons that wait for the episode's end.
+    _path: list[tuple[str, str]] = dataclasses.field(default_factory=list)
+    _waiting: list[_Comparison] = dataclasses.field(default_factory=list)
 
     @property
     def gates_before_acting(self) -> bool:
@@ -116,8 +135,9 @@ class Labeler:
             self._branched += 1
             step = labels.by_branches(step, drafted, refined, await self._end(drafted), await self._end(refined))
 
-        compared = await self._compare(step)
+        comparison = self._comparison(step)
         if supervision.snapshots:
+            await self._probe(set(comparison.probed if comparison else ()))
             await self._probe({drafted.text, refined.text} - {step.action.text})
         seen = self._outcomes[step.action.text] = await self.slot.call(moves.step, step.action.text)
         if of_draft := self._outcomes.get(drafted.text):
@@ -127,38 +147,55 @@ class Labeler:
                 if not supervision.rewards:
                     of_draft, of_refined = Observation(of_draft.text), None
                 step = labels.by_outcomes(step, refined, of_draft, of_refined, language)
-        if compared:
-            step = await self._look_ahead(step, compared)
+        if comparison and comparison.probed and not supervision.snapshots:
+            self._waiting.append(comparison)
+        elif comparison:
+            step = await self._look_ahead(step, comparison)
+        self._path.append((step.action.text, seen.text))
         self._outcomes, self._agreement = {}, UNKNOWN
         return step, seen
 
-    async def _compare(self, step: Step) -> list[str]:
-        """The listed actions that foresight compares here, some of which it probes. Of a group's episodes that come
-        to one state, the first does that for all."""
+    async def finish(self, opening: str) -> None:
+        """Probes a game that has no snapshots. The episode is over, so a replay that goes otherwise loses nothing."""
+        steps, repeats = self.transcript.steps, True
+        for comparison in self._waiting:
+            path = self._path[: (at := len(comparison.transcript.steps))]
+            for action in comparison.probed:
+                if repeats:
+                    replay = moves.probe_by_replay, self.transcript.task, opening, path, action
+                    seen, cost = await self.slot.call(*replay, steps=at + 1)
+                    comparison.outcomes.update({action: seen} if seen else {})
+                    self.extra_steps, repeats = self.extra_steps + cost, seen is not None
+            steps[at] = await self._look_ahead(steps[at], comparison)
+
+    def _comparison(self, step: Step) -> _Comparison | None:
+        """Of a group's episodes that come to one state, the first compares its actions for all."""
         history, supervision, settings = self.transcript.history, self.supervision, self.supervision.settings
         if not (step.listed and supervision.outlooks and supervision.outlooks.claim(history, self.seed)):
-            return []
+            return None
         others = [action for action in history.listed if action != step.action.text]
         drawn = self.rng.sample(others, min(len(others), settings.candidates - 1))
-        await self._probe(set(drawn[: settings.probes * supervision.snapshots]))
-        return [action for action in history.listed if action in drawn or action == step.action.text]
+        probed = drawn[: settings.probes] if supervision.snapshots or len(self._path) < settings.replayed_states else []
+        actions = [action for action in history.listed if action in drawn or action == step.action.text]
+        return _Comparison(self.transcript.fork(), actions, probed, self._outcomes)
 
-    async def _look_ahead(self, step: Step, compared: list[str]) -> Step:
+    async def _look_ahead(self, step: Step, comparison: _Comparison) -> Step:
         """A real outcome takes the place of a prediction wherever one is known. The world model learns one of them
         too, or it would stop meeting mistakes as the policy stops making them."""
-        history, prompts, options = self.transcript.history, self.transcript.history.prompts, {}
-        for action in compared:
-            seen = self._outcomes.get(action) or await self.predict(history, prompts.listed(action))
+        transcript, actions, _, outcomes = comparison
+        history, prompts, options = transcript.history, transcript.history.prompts, {}
+        for action in actions:
+            seen = outcomes.get(action) or await self.predict(history, prompts.listed(action))
             options[action] = Option(
-                await self.chance(history, action), seen.text, Ending.of(seen), action not in self._outcomes
+                await self.chance(history, action), seen.text, Ending.of(seen), action not in outcomes
             )
         assert self.supervision.outlooks
         self.supervision.outlooks.add(history, options)
-        if not (others := sorted(self._outcomes.keys() - {step.action.text, step.draft.text})):
+        if not (others := sorted(outcomes.keys() - {step.action.text, step.draft.text})):
             return step
-        seen = self._outcomes[other := self.rng.choice(others)]
+        seen = outcomes[other := self.rng.choice(others)]
         ending = Ending.of(seen)
-        learnt = prompts.action(other), self.transcript.as_foreseen(seen.text, ending), prompts.ending(ending)
+        learnt = prompts.action(other), transcript.as_foreseen(seen.text, ending), prompts.ending(ending)
         return step.with_extra(TRIED, [[text.ids for text in learnt]])
 
     async def _probe(self, actions: set[str]) -> None:

@@ -42,6 +42,18 @@ def probe(env: Environment, actions: Sequence[str]) -> list[Observation]:
     return outcomes
 
 
+def probe_by_replay(
+    env: Environment, task: str, opening: str, path: Sequence[tuple[str, str]], action: str
+) -> tuple[Observation | None, int]:
+    """The reply to an action after these actions and replies, unless a new game goes otherwise. And the steps."""
+    if env.reset(task).text != opening:
+        return None, 0
+    for taken, (played, reply) in enumerate(path, 1):
+        if (seen := env.step(played)).done or seen.text != reply:
+            return None, taken
+    return env.step(action), len(path) + 1
+
+
 def mark(env: Environment) -> None:
     """Keeps a snapshot for `go_back`. It stays in the worker, since it may not be fit to send."""
     vars(env)["_comap_mark"] = env.snapshot()

@@ -152,9 +152,9 @@ def test_a_listed_action_that_would_be_cut_is_refused(bench):
         short.listed("go" + " north" * 16)
 
 
-def labelled(bench, prompts, game, task, size=4, **labeling):
+def labelled(bench, prompts, game, task, size=4, snapshots=True, **labeling):
     outlooks = Outlooks(envs.Language(), 2)
-    supervision = bench.supervision(settings=made(Labeling, **labeling), outlooks=outlooks)
+    supervision = bench.supervision(settings=made(Labeling, **labeling), outlooks=outlooks, snapshots=snapshots)
     return outlooks.labelled(played(bench, prompts, game, [task] * size, supervision=supervision), prompts, task)
 
 
@@ -169,15 +169,72 @@ def test_foresight_teaches_the_action_that_survives_and_a_group_probes_a_state_o
     assert calls["step"] == sum(episode.real_steps for episode in episodes) == steps + 2 * states
 
 
-def test_a_budget_of_real_steps_is_kept_though_each_episode_of_a_group_probes_its_own_states(bench, prompts):
+class Corridor(envs.Environment):
+    """It has no snapshots. Any first move leads on, and then "right" wins. Its `drifting` text is never the same."""
+
+    def __init__(self, played, drifting=None):
+        self.played, self.drifting = played, drifting
+
+    def tasks(self, split):
+        return ["task"]
+
+    def reset(self, task):
+        self.played.append([])
+        return self.seen()
+
+    def step(self, action):
+        self.played[-1].append(action)
+        if len(self.played[-1]) < 2:
+            return self.seen()
+        return envs.Observation("Over.", reward=float(action == "right"), done=True, success=action == "right")
+
+    def seen(self):
+        drift = len(self.played) * (self.drifting == len(self.played[-1]))
+        return envs.Observation(f"Doors {drift}.", ("left", "on", "right"))
+
+
+def test_without_snapshots_each_action_is_tried_in_a_replay_once_the_episode_is_over(bench, prompts):
+    played = []
+    (episode,) = labelled(bench, prompts, functools.partial(Corridor, played), "task", 1, snapshots=False)
+    first, second = (step.action.text for step in episode.steps)
+    ways = {"left", "on", "right"}
+    assert played[0] == [first, second] and episode.real_steps == sum(map(len, played))
+    assert sorted(played[1:]) == sorted([[way] for way in ways - {first}] + [[first, way] for way in ways - {second}])
+    assert episode.steps[1].extra(FAVOURED) == [["right", 1.0]]
+
+
+@pytest.mark.parametrize(("drifting", "replays"), [(0, [0]), (1, [1, 1, 1])])
+def test_a_replay_that_goes_otherwise_is_the_last_and_the_world_model_is_asked(
+    bench, prompts, monkeypatch, drifting, replays
+):
+    async def won(self, slot, history, action):
+        asked.append(len(history.past))
+        return envs.Observation("Over.", done=True, success=True)
+
+    monkeypatch.setattr(Actor, "outlook", won)
+    played, asked = [], []
+    (episode,) = labelled(bench, prompts, functools.partial(Corridor, played, drifting), "task", 1, snapshots=False)
+    assert list(map(len, played)) == [2, *replays] and episode.real_steps == 2 + sum(replays)
+    assert asked == [0, 0, 1, 1][2 * drifting :]
+
+
+def test_only_an_episodes_first_states_are_replayed(bench, prompts):
+    played = []
+    labelled(bench, prompts, functools.partial(Corridor, played), "task", 1, snapshots=False, replayed_states=1)
+    assert list(map(len, played)) == [2, 1, 1]
+
+
+@pytest.mark.parametrize("snapshots", [True, False])
+def test_a_budget_of_real_steps_is_kept_though_each_episode_of_a_group_probes_its_own_states(bench, prompts, snapshots):
     class Endless(Hidden):
         def step(self, action):
             return envs.Observation("Doors.", self.actions)
 
-    actor = Actor(React(), prompts, envs.Language(), Decoding(50.0), 6, bench.supervision(), predict_actions=False)
+    supervision, budget = bench.supervision(snapshots=snapshots), 400 if snapshots else 1200
+    actor = Actor(React(), prompts, envs.Language(), Decoding(50.0), 6, supervision, predict_actions=False)
     groups = Groups(actor, 2, "", True, True, 1, (), lambda **_: None)
-    episodes = groups.within(400, 6, enumerate("012" * 9), lambda jobs: bench.run(jobs, Endless))
-    assert sum(episode.real_steps for episode in episodes) == pytest.approx(400, abs=30)
+    episodes = groups.within(budget, 6, enumerate("012" * 9), lambda jobs: bench.run(jobs, Endless))
+    assert sum(episode.real_steps for episode in episodes) == pytest.approx(budget, rel=0.075)
 
 
 def test_with_no_probes_the_world_model_is_asked_and_the_game_is_not(bench, prompts):
