@@ -97,7 +97,8 @@ class Outlooks:
 
     def _worths(self) -> dict[_State, dict[str, float]]:
         """From the latest states back. An action after which the game goes on is worth the best that follows it."""
-        most = max((it.ending.reward for options in self._options.values() for it in options.values()), default=0)
+        rewards = [0.0, *(it.ending.reward for options in self._options.values() for it in options.values())]
+        most, spread = max(rewards), max(rewards) - min(rewards)
         worths: dict[_State, dict[str, float]] = {}
         refusals = collections.defaultdict[str, list[bool]](list)
         for (_, past), options in self._options.items():
@@ -112,6 +113,10 @@ class Outlooks:
                 return max(earned, _DOUBTED * (option.foreseen and ending.done))
             best = max(worths.get((opening, (*past, (action, option.reply))), {}).values(), default=_UNKNOWN)
             later = min(best, _UNKNOWN + _DISCOUNT * (best - _UNKNOWN))
+            # What follows was seen only for the actions played. It must not make up for a reward that they missed.
+            on_offer = max(it.ending.reward for it in self._options[state].values() if not it.ending.done)
+            if missed := on_offer - ending.reward:
+                later = max(later * (1 - missed / spread), min(later, _UNKNOWN) * (_WASTED if ending.reward < 0 else 1))
             if earned:
                 return max(later, _UNKNOWN + earned * (1 - _UNKNOWN))
             if self._language.refuses(option.reply) or (action, option.reply) in past:

@@ -309,6 +309,22 @@ def test_a_win_that_was_found_stands_out_from_the_actions_of_which_nothing_is_kn
     assert mean_share(prompts, states, "go") == pytest.approx(0.2 * 0.82 / (0.2 * 0.82 + 0.8 * 0.1), abs=0.02)
 
 
+@pytest.mark.parametrize(
+    ("played", "other", "worths"),
+    [(0, 1, (0.1, 1)), (-1, 0, (0.41, 0.1)), (-0.01, -0.01, (0.82, 0.1)), (-0.1, 0, (0.82 / 1.1, 0.1))],
+)
+def test_a_win_that_follows_an_action_does_not_make_up_for_the_reward_that_it_missed(prompts, played, other, worths):
+    first = {"go": Option(0.5, "There.", Ending(played)), "look": Option(0.5, "A view.", Ending(other))}
+    states = {(): first, (("go", "There."),): {"take": Option(1.0, "Won.", WON)}}
+    assert mean_share(prompts, states, "go") == pytest.approx(worths[0] / sum(worths), abs=0.02)
+
+
+def test_in_a_game_of_fines_alone_the_action_that_is_not_fined_is_favoured(prompts):
+    first = {"go": Option(0.5, "There.", Ending(-1.0)), "look": Option(0.5, "A view.", Ending())}
+    states = {(): first, (("go", "There."),): {"take": Option(1.0, "Won.", Ending(0.0, True, True))}}
+    assert mean_share(prompts, states, "look") == pytest.approx(0.1 / 0.11, abs=0.02)
+
+
 @pytest.mark.parametrize("looking", [0.1, 0.5])
 def test_looking_is_not_unlearnt_for_a_guess_between_two_though_no_episode_has_looked(prompts, looking):
     guessing = (1 - looking) / 2
