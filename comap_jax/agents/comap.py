@@ -1,6 +1,7 @@
 """The COMAP decision: draft, predict, reflect, gate."""
 
 import dataclasses
+import math
 
 from comap_jax.agents.agent import Turn
 from comap_jax.data.episode import Step
@@ -31,7 +32,9 @@ class Comap:
             return step
 
         reflection, refined = await policy.reflect(history, draft, future)
-        alternative, q = command(history, refined), refined.confidence
+        alternative = command(history, refined)
+        # A listed action is one choice, however many tokens are then forced to spell it.
+        q = math.exp(sum(refined.log_probs)) if history.listed else refined.confidence
         differs = turn.language.canonical(alternative.text) != turn.language.canonical(drafted.text)
         revised = warned and q > self.tau_q and differs
         action = alternative if revised else drafted

@@ -1,4 +1,5 @@
 import asyncio
+import dataclasses
 import functools
 import math
 
@@ -14,7 +15,7 @@ from comap_jax.world_models.protocol import PredictionContext
 from comap_jax.world_models.trained import TrainedWorldModel
 
 
-def decide(bench, p, q, refined, explore=False, tau_c=0.0):
+def decide(bench, p, q, refined, explore=False, tau_c=0.0, listed=()):
     """One decision over models whose answers are set."""
     texts = iter(["go sink", "At sink.", "", refined])
 
@@ -26,9 +27,8 @@ def decide(bench, p, q, refined, explore=False, tau_c=0.0):
         Policy(generate, Decoding(), "seed"),
         functools.partial(TrainedWorldModel().predict, PredictionContext(generate)),
     )
-    return asyncio.run(
-        Comap(0.5, 0.6, tau_c).decide(Turn(History(bench.prompts, (1,)), *models, bench.env.language, explore))
-    )
+    history = History(bench.prompts, (1,)).listing(listed)
+    return asyncio.run(Comap(0.5, 0.6, tau_c).decide(Turn(history, *models, bench.env.language, explore)))
 
 
 @pytest.mark.parametrize(
@@ -44,6 +44,17 @@ def test_the_action_gate_needs_p_and_q_and_a_different_action(bench, p, q, refin
     step = decide(bench, p, q, refined, explore=True)
     assert (step.action.text, step.revised) == (executed, executed != "go sink")
     assert (step.p, step.q, step.refined.text) == (p, pytest.approx(q), refined)
+
+
+@pytest.mark.parametrize(("chance", "executed"), [(0.4, "go sink"), (0.7, "go stove")])
+def test_a_listed_action_is_as_sure_as_its_choice_however_it_is_spelt(bench, monkeypatch, chance, executed):
+    async def choose(self, history, prompt, purpose):
+        action = history.prompts.listed("go sink" if purpose == "draft" else "go stove")
+        return dataclasses.replace(action, log_probs=(math.log(chance),) + (0.0,) * (len(action.ids) - 1))
+
+    monkeypatch.setattr(Policy, "_choose", choose)
+    step = decide(bench, 0.9, 0.9, "", listed=("go sink", "go stove"))
+    assert (step.action.text, step.q) == (executed, pytest.approx(chance))
 
 
 def test_nothing_is_generated_when_p_is_low(bench):
