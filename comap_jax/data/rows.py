@@ -70,6 +70,11 @@ class Targets(NamedTuple):
     #: The number of the row's menu that the token was chosen from, or 0 for the whole vocabulary.
     menu: Int[Array, "*rows targets"]
 
+    @property
+    def example(self) -> Int[Array, "*rows targets"]:
+        """The number of each target's example within its row."""
+        return self.first.cumsum(-1)
+
     @classmethod
     def padding(cls, length: int) -> "Targets":
         index, zero = np.zeros(length, np.int32), np.zeros(length, np.float32)

@@ -48,12 +48,11 @@ def clipped_policy_gradient(
     return -jnp.minimum(ratio * advantage, jnp.clip(ratio, 1 - clip, most) * advantage)
 
 
-def example_means(values: Losses, first: Int[Array, "*batch"], real: Losses) -> Losses:
-    """In place of each of a row's values, the mean of its example's. `first` marks where examples begin."""
+def group_sums(values: Losses, groups: Int[Array, "*batch"]) -> Losses:
+    """In place of each of a row's values, the sum of its group's. Groups are numbered up to the row's length."""
+    return jax.vmap(lambda own, group: jnp.bincount(group, own, length=len(own) + 1)[group])(values, groups)
 
-    def of_a_row(values: Losses, first: Array, real: Losses) -> Losses:
-        example = jnp.cumsum(first)
-        total, count = (jnp.bincount(example, it, length=len(values) + 1) for it in (values * real, real))
-        return (total / jnp.maximum(count, 1))[example]
 
-    return jax.vmap(of_a_row)(values, first, real)
+def group_means(values: Losses, groups: Int[Array, "*batch"], weights: Losses) -> Losses:
+    total = group_sums(weights, groups)
+    return group_sums(values * weights, groups) / jnp.where(total > 0, total, 1)

@@ -20,9 +20,6 @@ from comap_jax.objectives.formulas import cross_entropy
 from comap_jax.objectives.penalties import Penalty
 from comap_jax.objectives.term import Decision, Distillation, Scores, Term, as_sampled
 
-#: A token that the trainer finds likelier than the sampler did weighs more by their ratio, up to this (TIS).
-_MOST_CORRECTION = 2.0
-
 
 @dataclasses.dataclass(frozen=True)
 class Objective:
@@ -148,11 +145,11 @@ def summed_losses(
         chunks, fixed = -(-count // CHUNK), jax.lax.stop_gradient(frozen | student)
         gaps = {}
         with jax.named_scope(f"chunks.{term.name}"):
-            if old and term.needs_exact_probabilities:
-                gap = _log_probs(model, old, targets, rows.menus, chunks) - targets.log_prob
-                corrected = targets.weight * jnp.minimum(jnp.exp(gap), _MOST_CORRECTION)
-                targets = targets._replace(log_prob=targets.log_prob + gap, weight=corrected)
-                gaps["sampler_gap"] = jnp.sum(jnp.abs(gap) * targets.tally)
+            if old:
+                log_probs = functools.partial(_log_probs, model, old, targets, rows.menus, chunks)
+                sampled, targets = targets.log_prob, term.corrected(targets, log_probs)
+                if term.needs_exact_probabilities:
+                    gaps["sampler_gap"] = jnp.sum(jnp.abs(targets.log_prob - sampled) * targets.tally)
             targets = term.prepared(targets, functools.partial(_log_probs, model, fixed, targets, rows.menus, chunks))
         constants = (jax.lax.stop_gradient(teacher), frozen, targets, rows.menus)
         loss = functools.partial(_chunk_loss, term, model)

@@ -1,16 +1,18 @@
 """The policy's terms."""
 
 import dataclasses
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from typing import ClassVar
 
+import jax.numpy as jnp
 import optax
 
 from comap_jax.data.actions import split_reply
 from comap_jax.data.episode import ABSENT, UNKNOWN, Step, Text
 from comap_jax.data.history import History, command
 from comap_jax.data.lessons import lessons_of
-from comap_jax.data.rows import Example
+from comap_jax.data.rows import Example, Targets
 from comap_jax.models.roles import POLICY
 from comap_jax.models.tokenizer import Tokens
 from comap_jax.objectives import formulas
@@ -21,6 +23,8 @@ from comap_jax.settable import Scale
 NO_OP = "no_op"
 #: The extra that holds the listed actions which foresight favours, each with its share.
 FAVOURED = "favoured"
+#: The extra that holds what those shares were weighted by: an even chance, and the sampler's chance of each action.
+CHANCES = "chances"
 #: The weight of writing the most favoured action with no list. Spelling it would drown the choice among the listed.
 _UNAIDED = 0.1
 
@@ -79,14 +83,26 @@ class RefinedDraft(OwnTerm):
     def examples(self, decision: Decision) -> Iterator[Example]:
         history, step = decision.history, decision.step
         favoured = sorted(step.extra(FAVOURED, ()) if decision.trusted else (), key=lambda pair: -pair[1])
+        even, chances = step.extra(CHANCES, (0.0, {}))
         for rank, (action, share) in enumerate(favoured):
             allowed = _choices(history, ids := history.prompts.listed(action).ids)
-            choice = Example(history.drafting(), ids[: len(allowed)], weight=share, allowed=allowed)
+            chance = (math.log(chances.get(action, 0) + 1e-30) / max(len(allowed), 1),) * len(allowed)
+            choice = Example(history.drafting(), ids[: len(allowed)], even, chance, weight=share, allowed=allowed)
             yield dataclasses.replace(choice, tally=share / max(len(allowed), 1), temperature=decision.temperature or 1)
             if not rank:
                 yield Example(history.drafting(), ids, weight=share * _UNAIDED, tally=0.0)
         if step.target and decision.trusted and not history.listed:
             yield _in_place_of_the_draft(decision, step.target)
+
+    def corrected(self, targets: Targets, log_probs: Callable[[], formulas.Losses]) -> Targets:
+        """Shares that were weighted by an older policy's chances would pull the policy back to that one. So each is
+        weighted by the new chance in place of the old, and a state's shares keep their total."""
+        even, example, favoured = targets.value, targets.example, targets.value > 0
+        then, now = (jnp.exp(formulas.group_sums(it * favoured, example)) for it in (targets.log_prob, log_probs()))
+        ratio = jnp.where(favoured, (now + even) / (then + even), 1)
+        state = formulas.group_sums(targets.source * targets.first, example)
+        mean = formulas.group_means(ratio, state, targets.tally * favoured)
+        return targets._replace(weight=jnp.where(favoured, targets.weight * ratio / mean, targets.weight))
 
     def loss(self, scores: Scores) -> formulas.Losses:
         return formulas.cross_entropy(scores.tempered_logits, scores.targets.token)

@@ -18,6 +18,8 @@ from comap_jax.errors import UserError
 from comap_jax.objectives import formulas
 
 _REDUCTIONS = ("token_mean", "sequence_sum", "sequence_mean")
+#: A token that the trainer finds likelier than the sampler did weighs more by their ratio, up to this (TIS).
+_MOST_CORRECTION = 2.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,6 +101,10 @@ class Term(abc.ABC):
     def loss(self, scores: Scores) -> formulas.Losses:
         return formulas.cross_entropy(scores.logits, scores.targets.token)
 
+    def corrected(self, targets: Targets, log_probs: Callable[[], formulas.Losses]) -> Targets:
+        """As if the weights that the step began with had sampled them. `log_probs` are theirs, and cost a pass."""
+        return targets
+
     def prepared(self, targets: Targets, log_probs: Callable[[], formulas.Losses]) -> Targets:
         """Whole rows of targets, before `loss` sees them in chunks. `log_probs` costs a pass over the logits."""
         return targets
@@ -137,12 +143,16 @@ class ClippedGradient(OwnTerm):
     clip_high = cast(float | None, None)
     sequence_ratio = False
 
+    def corrected(self, targets: Targets, log_probs: Callable[[], formulas.Losses]) -> Targets:
+        ratio = jnp.exp((old := log_probs()) - targets.log_prob)
+        return targets._replace(log_prob=old, weight=targets.weight * jnp.minimum(ratio, _MOST_CORRECTION))
+
     def prepared(self, targets: Targets, log_probs: Callable[[], formulas.Losses]) -> Targets:
         """For GSPO, moves each sampled log-probability to where its token's ratio is the whole example's."""
         if not self.sequence_ratio:
             return targets
         now, real = log_probs(), (targets.weight > 0).astype(float)
-        return targets._replace(log_prob=now - formulas.example_means(now - targets.log_prob, targets.first, real))
+        return targets._replace(log_prob=now - formulas.group_means(now - targets.log_prob, targets.example, real))
 
     def loss(self, scores: Scores) -> formulas.Losses:
         targets = scores.targets

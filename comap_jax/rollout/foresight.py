@@ -13,7 +13,7 @@ from comap_jax.data.history import History
 from comap_jax.data.prompts import Prompts
 from comap_jax.envs.endings import Ending
 from comap_jax.envs.protocol import Language
-from comap_jax.objectives.policy import FAVOURED
+from comap_jax.objectives.policy import CHANCES, FAVOURED
 from comap_jax.rollout.labels import labelled
 
 #: An opening, and each action and reply since.
@@ -69,18 +69,20 @@ class Outlooks:
                 chance = options[action].chance if action in options else math.exp(sum(step.draft.log_probs))
                 options[action] = Option(chance, step.observation.text, Ending.read(step.ending.text))
         worths, rng, taught = self._worths(), random.Random(seed), set[_State]()
-        exploration = _EXPLORATION * statistics.fmean(not episode.success for episode in episodes)
+        exploration = max(_EXPLORATION * statistics.fmean(not episode.success for episode in episodes), 1e-6)
 
         def label(history: History, step: Step) -> Step:
             if not history.listed or not any((worth := worths.get(state := _state(history), {})).values()):
                 return step
             options, best = self._options[state], max(worth.values())
-            shares = _favoured(options, worth, exploration)
+            shares = _favoured(options, worth, even := exploration / len(options))
             if state not in taught:
                 taught.add(state)
                 # A state that may be lost already would teach never to finish, so it weighs only what is at stake.
                 stake = max(best, statistics.fmean(it.ending.lost for it in options.values()))
-                step = step.with_extra(FAVOURED, [(action, stake * share) for action, share in _drawn(shares, rng)])
+                drawn = _drawn(shares, rng)
+                step = step.with_extra(FAVOURED, [(action, stake * share) for action, share in drawn])
+                step = step.with_extra(CHANCES, (even, {action: options[action].chance for action, _ in drawn}))
             if step.expert or step.draft.text not in worth:
                 return step
             good = [action for action in worth if worth[action] >= min(_UNKNOWN, best / 2)]
@@ -138,12 +140,11 @@ def _state(history: History) -> _State:
     return history.task, history.past
 
 
-def _favoured(options: Mapping[str, Option], worth: Mapping[str, float], exploration: float) -> dict[str, float]:
+def _favoured(options: Mapping[str, Option], worth: Mapping[str, float], even: float) -> dict[str, float]:
     """The policy's own choice, weighted by each action's worth. Learning it raises log E[worth].
 
     To learn the best action alone would teach guessing: where the facts are hidden, some guess always wins at once.
     """
-    even = max(exploration, 1e-6) / len(options)
     weights = {action: (option.chance + even) * worth[action] for action, option in options.items()}
     return {action: weight / sum(weights.values()) for action, weight in weights.items()}
 

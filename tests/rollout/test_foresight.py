@@ -21,7 +21,7 @@ from comap_jax.envs.endings import Ending
 from comap_jax.envs.protocol import told
 from comap_jax.errors import UserError
 from comap_jax.objectives.objective import Objective
-from comap_jax.objectives.policy import FAVOURED, PolicyGradient, RefinedDraft
+from comap_jax.objectives.policy import CHANCES, FAVOURED, PolicyGradient, RefinedDraft
 from comap_jax.objectives.term import Decision
 from comap_jax.rollout.episodes import Actor
 from comap_jax.rollout.foresight import Option, Outlooks
@@ -96,7 +96,7 @@ def chances(bench, history, temperature):
         for at, token in enumerate(ids):
             allowed = sorted({other[at] for other in spelt.values() if other[:at] == ids[:at]})
             scaled = np.asarray(logits[len(prompt) - 1 + at])[allowed] / temperature
-            found[action] *= scipy.special.softmax(scaled)[allowed.index(token)]
+            found[action] *= float(scipy.special.softmax(scaled)[allowed.index(token)])
     return found
 
 
@@ -144,6 +144,31 @@ def test_the_draft_learns_the_choice_among_the_listed_and_lightly_the_spelling(b
     unaided = scipy.special.log_softmax(logits[0, -len(ids) - 1 : -1], -1)[range(len(ids)), ids].sum()
     expected = 0.25 * np.log(listed["look"]) + 0.75 * (np.log(listed["go shelf"]) + 0.1 * unaided)
     assert metrics["loss"] == pytest.approx(-expected, rel=1e-4)
+
+
+def test_shares_that_an_older_policy_weighted_are_learnt_as_the_steps_own_policy_would_weight_them(bench, prompts):
+    (episode,) = played(bench, prompts, Listing, "a", 4.0)
+    objective, even, examples, expected = Objective((RefinedDraft(1.0),)), 0.05, [], []
+    then, worths = {"look": 0.7, "go shelf": 0.1, "go": 0.2}, {"look": 1.0, "go shelf": 0.1, "go": 0.5}
+
+    def learnt(history, step, chance, stake):
+        weights = {it: (chance[it] + even) * worths[it] for it in worths if it in history.listed}
+        step = step.with_extra(FAVOURED, [[it, stake * own / sum(weights.values())] for it, own in weights.items()])
+        own = objective.examples(Decision(history, step.with_extra(CHANCES, (even, chance)), 4.0))
+        return [(name, example) for name, example in own if example.allowed]
+
+    for (history, step), stake in zip(History.along(prompts, episode), (1.0, 0.3), strict=True):
+        examples.append(learnt(history, step, then, stake))
+        expected.append(learnt(history, step, chances(bench, history, 4.0), stake))
+
+    def loss(examples, behaviour):
+        (batch,) = pack([examples], objective.layout, Packing(192, 1000))
+        state = TrainState(bench.weights, {}, {}, behaviour)
+        compute = jax.jit(functools.partial(gradients_of, bench.model, objective))
+        return float(compute(state, {}, batch, jax.random.key(0))[1]["loss"])
+
+    assert loss(examples, bench.weights) == pytest.approx(loss(expected, {}), rel=1e-4)
+    assert loss(examples, {}) != pytest.approx(loss(expected, {}), rel=1e-2)
 
 
 def test_a_listed_action_that_would_be_cut_is_refused(bench):
