@@ -37,10 +37,11 @@ def mean(runs: Sequence[Result], path: str, round: int = -1) -> float:
 
 
 def comparison(variants: dict[str, list[Result]], *last: str) -> str:
-    """Success and what it cost, and then the columns `last`. A column that no row has is left out."""
-    rows, wanted = list(map(tables.cells, compare(variants))), (*tables.HEADINGS[:_LEADING_COLUMNS], *last)
+    """Test success and what it cost, and then the columns `last`. A column that no row has is left out."""
+    rows = list(map(tables.cells, compare(variants)))
+    wanted = {*tables.HEADINGS[:_LEADING_COLUMNS], *last} - {"Development, %"}
     if all(len(runs) == 1 for runs in variants.values()):
-        wanted = tuple(name for name in wanted if name != "Each seed")
+        wanted.remove("Each seed")
     columns = zip(tables.HEADINGS, *rows, strict=True)
     kept = [index for index, (name, *cells) in enumerate(columns) if name in wanted and set(cells) - {"", "0.0"}]
     return tables.markdown([tables.HEADINGS[index] for index in kept], ([row[index] for index in kept] for row in rows))
