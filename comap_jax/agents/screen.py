@@ -1,26 +1,33 @@
-"""Passes over the policy's drafts that would be refused, for the likeliest that would not."""
+"""Passes over the policy's drafts that would be refused or lead nowhere, for the likeliest that would not."""
 
 import dataclasses
 import heapq
 import math
-from collections.abc import AsyncIterator
+import re
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import ClassVar
 
 from comap_jax.agents.agent import Agent, Turn
+from comap_jax.agents.policy import Policy
 from comap_jax.data.episode import Step, Text
-from comap_jax.data.history import command
-from comap_jax.envs.near_misses import NearMisses
+from comap_jax.data.history import History, command
+from comap_jax.envs.near_misses import NearMisses, renumberings
+from comap_jax.envs.protocol import Facts, Observation
 from comap_jax.models.tokenizer import Tokens
 from comap_jax.objectives.policy import NO_OP
 from comap_jax.objectives.world import NEAR_MISSES
+from comap_jax.world_models.beliefs import believe
 
-#: Many drafts differ only in their thoughts, so more are written than are tried.
-_MOST_DRAFTS, _MOST_TRIED = 24, 8
+#: How many actions are drafted for a decision, and for the one after it.
+_DRAFTED, _DRAFTED_AHEAD = 8, 3
+#: The replies that an action may get after a history, of which the first is likeliest. There are none if it is
+#: refused, and an empty one stands for a reply of which nothing is known.
+_Replies = Callable[[History, Text], Awaitable[list[str]]]
 
 
 @dataclasses.dataclass(frozen=True)
 class Screen:
-    """The world model says which would be refused. While collecting the game does, and both models learn from that."""
+    """The world model says what each would bring. While collecting the game does, and both models learn from that."""
 
     #: A refusal is believed only if it is this likely. Half of the verdicts learnt are refusals, and few drafts are.
     sure: ClassVar[float] = 0.8
@@ -30,55 +37,117 @@ class Screen:
         return Probing()
 
     async def decide(self, turn: Turn) -> Step:
-        draft = await turn.policy.draft(turn.history)
-        drafted = command(turn.history, draft)
-        first = Step(drafted, draft, await turn.predict(turn.history, drafted))
-        async for _, action in _candidates(turn, draft):
-            foreseen = first.prediction if action == drafted else await turn.predict(turn.history, action)
-            if not turn.language.refuses(foreseen.text) or math.exp(sum(foreseen.log_probs)) < self.sure:
-                return _played(turn, dataclasses.replace(first, action=action, revised=action != drafted))
-        return _played(turn, first)
+        refuses = turn.language.refuses
+        earlier = {action: [reply] for action, reply in turn.history.past if not refuses(reply)}
+
+        async def foresee(history: History, action: Text) -> list[str]:
+            """What a small world model writes of a place that it has seen is less true than what was seen there."""
+            foreseen, recalled = await turn.predict(history, action), earlier.get(action.text, [])
+            if not refuses(foreseen.text):
+                return [*recalled, foreseen.text]
+            return [] if math.exp(sum(foreseen.log_probs)) >= self.sure else [*recalled, ""]
+
+        first = await turn.policy.draft(turn.history)
+        drafted, (_, action, _) = command(turn.history, first), await sift(turn, first, foresee)
+        return Step(action, first, await turn.predict(turn.history, drafted), revised=action != drafted)
 
 
 @dataclasses.dataclass(frozen=True)
 class Probing:
-    """Tries each draft for real, and takes it back. The first that is accepted is played, and stands as the draft."""
+    """Tries each draft for real, and takes it back. The one that is played stands as the draft."""
 
     sees_the_future: ClassVar[bool] = True
 
     async def decide(self, turn: Turn) -> Step:
-        first, legal, replies = await turn.policy.draft(turn.history), turn.scratch.get("legal", ()), {}
-        step, prompts = Step(command(turn.history, first), first).with_extra(NO_OP, True), turn.history.prompts
-        assert turn.probe
-        async for draft, action in _candidates(turn, first):
-            seen = replies[action.text] = await turn.probe([action.text])
-            if not turn.language.refuses(seen.text):
-                step, turn.scratch["legal"] = Step(action, draft, overruled=draft != first), seen.admissible
-                break
-        misses = NearMisses([step.action.text, *(action for action, _ in turn.history.past)], turn.policy.seed)
+        first, legal, prompts = (
+            await turn.policy.draft(turn.history),
+            turn.scratch.get("legal", ()),
+            turn.history.prompts,
+        )
+        seen: dict[tuple[str, ...], Observation] = {}
+
+        async def probe(*actions: str) -> Observation:
+            assert turn.probe
+            seen[actions] = seen.get(actions) or await turn.probe(actions)
+            return seen[actions]
+
+        async def replies(history: History, action: Text) -> list[str]:
+            reply = await probe(*(it for it, _ in history.past[len(turn.history.past) :]), action.text)
+            return [] if turn.language.refuses(reply.text) else ["" if reply.reward > 0 else reply.text]
+
+        draft, action, leads_on = await sift(turn, first, replies)
+        turn.scratch["legal"] = (await probe(action.text)).admissible
+        misses = NearMisses([action.text, *(it for it, _ in turn.history.past)], turn.policy.seed)
         for miss in (*misses.draw(legal, 1), *misses.pairs(legal, 1)) if legal else ():
-            replies[miss] = replies.get(miss) or await turn.probe([miss])
-        verdicts = [(prompts.action(it).ids, prompts.observation(seen.text).ids[0]) for it, seen in replies.items()]
-        return _played(turn, step.with_extra(NEAR_MISSES, verdicts))
+            await probe(miss)
+        now = {actions[0]: reply.text for actions, reply in seen.items() if len(actions) == 1}
+        verdicts = [(prompts.action(it).ids, prompts.observation(text).ids[0]) for it, text in now.items()]
+        step = Step(action, draft, overruled=draft != first).with_extra(NEAR_MISSES, verdicts)
+        return step if leads_on else step.with_extra(NO_OP, True)
+
+
+async def sift(turn: Turn, first: Text, replies: _Replies) -> tuple[Text, Text, bool]:
+    """The likeliest draft that leads on, its action, and True. Failing that, the likeliest that is accepted.
+
+    An action leads on if its reply holds a fact that the episode has never held, or if it opens the way for the
+    policy's next such action. None is played twice from the same beliefs.
+    """
+    history, beliefs, played = turn.history, turn.beliefs, turn.scratch.setdefault("played", set())
+    ever: Facts = frozenset().union(*beliefs.held)
+
+    def is_news(reply: str, known: Facts) -> bool:
+        return not reply or not believe(turn.language, known, reply) <= ever
+
+    async def opens_the_way(action: Text, reply: str) -> bool:
+        after = history.after(Step(action, observation=history.prompts.observation(reply)))
+        async for _, then in _drafts(turn.policy, after, _DRAFTED_AHEAD):
+            if (its := await replies(after, then)) and is_news(its[0], beliefs.after(reply).known):
+                return not await replies(history, then)
+        return False
+
+    accepted, leads_on = [], False
+    async for draft, action in _candidates(turn, first):
+        if (beliefs.known, action.text) in played or not (its := await replies(history, action)):
+            continue
+        accepted.append((draft, action))
+        leads_on = is_news(its[0], beliefs.known)
+        for reply in filter(None, its):
+            leads_on = leads_on or await opens_the_way(action, reply)
+        if leads_on:
+            break
+    draft, action = accepted[-leads_on] if accepted else (first, command(history, first))
+    played.add((beliefs.known, action.text))
+    return draft, action, leads_on
 
 
 async def _candidates(turn: Turn, first: Text) -> AsyncIterator[tuple[Text, Text]]:
-    """Drafts and their actions, `first` and then from likely to unlikely. An action comes once, and never if the
-    episode has played it from the same beliefs."""
-    known, met, draft = turn.beliefs.known, set[str](), first
-    starts: list[tuple[float, Tokens]] = [(0.0, ())]
-    for _ in range(_MOST_DRAFTS):
-        action = command(turn.history, draft)
-        if action.text not in met and (known, action.text) not in turn.scratch.get("played", ()):
+    """Drafts and their actions, each action once: `first`, the likeliest, and then those with a number changed."""
+    history = turn.history
+    met = {command(history, first).text: first}
+    yield first, command(history, first)
+    async for draft, action in _drafts(turn.policy, history, _DRAFTED):
+        if action.text not in met:
+            met[action.text] = draft
+            yield draft, action
+    for text, draft in list(met.items()):
+        for name, other in renumberings(text):
+            ids = history.prompts.tokenizer.encode(re.sub(rf"\b{re.escape(name)}\b", other, draft.text))
+            changed = history.prompts.drafted((*ids, history.prompts.tokenizer.end_of_turn), ())
+            if (action := command(history, changed)).text not in met:
+                met[action.text] = changed
+                yield changed, action
+
+
+async def _drafts(policy: Policy, history: History, most: int) -> AsyncIterator[tuple[Text, Text]]:
+    """Drafts from likely to unlikely. Many differ only in their thoughts, and those that branch off such a one are
+    left out."""
+    met, starts = set[str](), list[tuple[float, Tokens]]([(0.0, ())])
+    for _ in range(3 * most):
+        if not starts or len(met) == most:
+            return
+        draft, others = await policy.likeliest(history, heapq.heappop(starts)[1])
+        if (action := command(history, draft)).text not in met:
             met.add(action.text)
             yield draft, action
-        if not starts or len(met) == _MOST_TRIED:
-            return
-        draft, others = await turn.policy.likeliest(turn.history, heapq.heappop(starts)[1])
-        for start, log_prob in others:
-            heapq.heappush(starts, (-log_prob, start))
-
-
-def _played(turn: Turn, step: Step) -> Step:
-    turn.scratch.setdefault("played", set()).add((turn.beliefs.known, step.action.text))
-    return step
+            for start, log_prob in others:
+                heapq.heappush(starts, (-log_prob, start))

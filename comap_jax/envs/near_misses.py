@@ -22,6 +22,11 @@ def _renumbered(name: str) -> list[str]:
     return [f"{word} {n}" for n in range(max(1, int(number) - _NEARBY), int(number) + _NEARBY + 1)] if number else []
 
 
+def renumberings(action: str) -> list[tuple[str, str]]:
+    """Each numbered name in an action, with each of its neighbours from the highest down."""
+    return [(name, other) for name in _names(action) for other in reversed(_renumbered(name)) if other != name]
+
+
 class NearMisses:
     """`plan` is the expert's actions in this game. It supplies those whose time has not yet come."""
 
