@@ -20,8 +20,10 @@ from comap_jax.world_models.beliefs import believe
 
 #: How many actions are drafted for a decision, and for the one after it.
 _DRAFTED, _DRAFTED_AHEAD = 8, 3
+#: What a draft is worth, from the least.
+_REPEATED, _REFUSED, _ACCEPTED, _LEADS_ON = range(4)
 #: The replies that an action may get after a history, of which the first is likeliest. There are none if it is
-#: refused, and an empty one stands for a reply of which nothing is known.
+#: refused or fatal. An empty one is worth having whatever it says.
 _Replies = Callable[[History, Text], Awaitable[list[str]]]
 
 
@@ -73,7 +75,9 @@ class Probing:
 
         async def replies(history: History, action: Text) -> list[str]:
             reply = await probe(*(it for it, _ in history.past[len(turn.history.past) :]), action.text)
-            return [] if turn.language.refuses(reply.text) else ["" if reply.reward > 0 else reply.text]
+            if reply.success or reply.reward > 0:
+                return [""]
+            return [] if reply.done or turn.language.refuses(reply.text) else [reply.text]
 
         draft, action, leads_on = await sift(turn, first, replies)
         turn.scratch["legal"] = (await probe(action.text)).admissible
@@ -87,10 +91,10 @@ class Probing:
 
 
 async def sift(turn: Turn, first: Text, replies: _Replies) -> tuple[Text, Text, bool]:
-    """The likeliest draft that leads on, its action, and True. Failing that, the likeliest that is accepted.
+    """The likeliest draft that leads on, its action, and True. Failing that, the likeliest of the next best.
 
     An action leads on if its reply holds a fact that the episode has never held, or if it opens the way for the
-    policy's next such action. None is played twice from the same beliefs.
+    policy's next such action. To play one again from the same beliefs is worst.
     """
     history, beliefs, played = turn.history, turn.beliefs, turn.scratch.setdefault("played", set())
     ever: Facts = frozenset().union(*beliefs.held)
@@ -105,19 +109,24 @@ async def sift(turn: Turn, first: Text, replies: _Replies) -> tuple[Text, Text, 
                 return not await replies(history, then)
         return False
 
-    accepted, leads_on = [], False
-    async for draft, action in _candidates(turn, first):
-        if (beliefs.known, action.text) in played or not (its := await replies(history, action)):
-            continue
-        accepted.append((draft, action))
+    async def worth(action: Text) -> int:
+        if (beliefs.known, action.text) in played:
+            return _REPEATED
+        if not (its := await replies(history, action)):
+            return _REFUSED
         leads_on = is_news(its[0], beliefs.known)
         for reply in filter(None, its):
             leads_on = leads_on or await opens_the_way(action, reply)
-        if leads_on:
+        return _LEADS_ON if leads_on else _ACCEPTED
+
+    judged = []
+    async for draft, action in _candidates(turn, first):
+        judged.append((await worth(action), draft, action))
+        if judged[-1][0] == _LEADS_ON:
             break
-    draft, action = accepted[-leads_on] if accepted else (first, command(history, first))
+    best, draft, action = max(judged, key=lambda it: it[0])
     played.add((beliefs.known, action.text))
-    return draft, action, leads_on
+    return draft, action, best == _LEADS_ON
 
 
 async def _candidates(turn: Turn, first: Text) -> AsyncIterator[tuple[Text, Text]]:

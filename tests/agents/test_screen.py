@@ -12,13 +12,14 @@ from comap_jax.data.history import History
 from comap_jax.envs.pool import Pool
 from comap_jax.errors import UserError
 from comap_jax.experiment import configuration
-from comap_jax.objectives.policy import OwnAction
+from comap_jax.objectives.policy import NO_OP, OwnAction
 from comap_jax.objectives.term import Decision
 from comap_jax.objectives.world import NEAR_MISSES
 from comap_jax.rollout.scheduler import Scheduler
 from comap_jax.run.context import RolloutContext
+from comap_jax.sampling.requests import Completion
 from tests.agents.test_planner import ACTOR, PROMPTS, TOKENIZER, Stubborn
-from tests.scripted import Script
+from tests.scripted import SOLUTION, Script, Stage
 from tests.wires import CUTS, Wires
 
 REFUSAL = "Nothing happens."
@@ -88,3 +89,78 @@ def test_a_game_with_no_snapshots_is_refused():
 def test_predictions_that_cannot_state_a_refusal_are_refused(binding):
     with pytest.raises(UserError, match=r"Screening reads a refusal.*Prompting\.grids"):
         configuration.load(["smoke", "screening"], [binding])
+
+
+class Ranked(Script):
+    """A policy whose `answer(past actions)` lists its drafts from likely to unlikely."""
+
+    def advance(self):
+        request, tokenizer = self.waiting.pop(), self.tokenizer
+        past = tokenizer.decode(request.prompt).split("<|end|>")[1:-1:2]
+        ranked = [(*tokenizer.encode(it), tokenizer.end_of_turn) for it in self.answer(past)]
+        tokens = next(it for it in ranked if it[: len(request.forced)] == request.forced)
+        choices = [
+            {it[at]: -float(rank) for rank, it in reversed(list(enumerate(ranked))) if it[:at] == tokens[:at]}
+            for at in range(len(tokens))
+        ]
+        return [(request.slot, Completion(tokens, (0.0,) * len(tokens), 0.0, tuple(choices)))]
+
+
+def screened(bench, agent, drafts, steps):
+    stage = Stage(bench, agent=agent, max_steps=steps)
+    stage.policy = Ranked(bench.tokenizer, lambda past: drafts[past[-1] if past else ""])
+    return stage.play()
+
+
+@pytest.mark.parametrize("agent", [Screen(), Screen().collector], ids=["foreseen", "probed"])
+def test_a_return_is_passed_over_unless_it_opens_the_way_for_something_new(bench, agent):
+    drafts = {
+        "": ["go pantry"],
+        "go pantry": ["go basket", "open pantry"],
+        "go basket": ["put onion", "go pantry", "go sink"],
+        "open pantry": ["take onion"],
+        "take onion": ["go basket"],
+    }
+    episode = screened(bench, agent, drafts, 7)
+    assert episode.success and tuple(it.action.text for it in episode.steps) == ("go pantry", "go basket", *SOLUTION)
+
+
+def test_a_step_that_leads_nowhere_is_played_for_want_of_another_but_not_imitated(bench):
+    drafts = {"": ["go basket"], "go basket": ["put onion", "go pantry"], "go pantry": ["put onion", "go basket"]}
+    steps = screened(bench, Screen().collector, drafts, 3).steps
+    assert [(it.action.text, bool(it.extra(NO_OP))) for it in steps] == [
+        ("go basket", False),
+        ("go pantry", False),
+        ("go basket", True),
+    ]
+
+
+def test_when_no_draft_leads_on_its_neighbouring_numbers_are_tried():
+    class Lockers(Wires):
+        def step(self, action):
+            won = action == "open locker 3"
+            return envs.Observation("A key." if won else REFUSAL, reward=float(won), done=won, success=won)
+
+    samplers = {"policy": Ranked(TOKENIZER, lambda _: ["open locker 1"])}
+    actor = dataclasses.replace(ACTOR, agent=Screen().collector)
+    with Pool(Lockers, 0) as pool:
+        (episode,) = Scheduler(samplers, pool, 1).run([functools.partial(actor.play, task="red", seed="")])
+    assert episode.success and [it.draft.text for it in episode.steps] == ["open locker 3"]
+
+
+def test_collecting_passes_over_a_fatal_draft_and_never_steps_a_finished_game():
+    class Strict(Wires):
+        over = False
+
+        def step(self, action):
+            assert not self.over
+            seen = super().step(action)
+            self.over = seen.done
+            return seen
+
+        def restore(self, saved):
+            self.left, self.over = saved, False
+
+    job = functools.partial(dataclasses.replace(ACTOR, agent=Screen().collector).play, task="green blue", seed="")
+    with Pool(Strict, 0) as pool:
+        assert Scheduler({"policy": Stubborn(TOKENIZER, None)}, pool, 1).run([job])[0].success
