@@ -11,7 +11,7 @@ from comap_jax.agents.agent import Agent, Turn
 from comap_jax.agents.policy import Policy
 from comap_jax.data.episode import Step, Text
 from comap_jax.data.history import History, command
-from comap_jax.envs.near_misses import NearMisses, renumberings
+from comap_jax.envs.near_misses import NearMisses, renamings
 from comap_jax.envs.protocol import Facts, Observation
 from comap_jax.models.tokenizer import Tokens
 from comap_jax.objectives.policy import NO_OP
@@ -130,7 +130,7 @@ async def sift(turn: Turn, first: Text, replies: _Replies) -> tuple[Text, Text, 
 
 
 async def _candidates(turn: Turn, first: Text) -> AsyncIterator[tuple[Text, Text]]:
-    """Drafts and their actions, each action once: `first`, the likeliest, and then those with a number changed."""
+    """Drafts and their actions, each action once: `first`, the likeliest, and then those with a name changed."""
     history = turn.history
     met = {command(history, first).text: first}
     yield first, command(history, first)
@@ -138,13 +138,12 @@ async def _candidates(turn: Turn, first: Text) -> AsyncIterator[tuple[Text, Text
         if action.text not in met:
             met[action.text] = draft
             yield draft, action
-    for text, draft in list(met.items()):
-        for name, other in renumberings(text):
-            ids = history.prompts.tokenizer.encode(re.sub(rf"\b{re.escape(name)}\b", other, draft.text))
-            changed = history.prompts.drafted((*ids, history.prompts.tokenizer.end_of_turn), ())
-            if (action := command(history, changed)).text not in met:
-                met[action.text] = changed
-                yield changed, action
+    for text, name, other in renamings(list(met), history.task, [reply for _, reply in history.past]):
+        ids = history.prompts.tokenizer.encode(re.sub(rf"\b{re.escape(name)}\b", other, met[text].text))
+        changed = history.prompts.drafted((*ids, history.prompts.tokenizer.end_of_turn), ())
+        if (action := command(history, changed)).text not in met:
+            met[action.text] = changed
+            yield changed, action
 
 
 async def _drafts(policy: Policy, history: History, most: int) -> AsyncIterator[tuple[Text, Text]]:

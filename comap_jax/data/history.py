@@ -13,6 +13,7 @@ from typing import Any
 from comap_jax.data.actions import parse_action
 from comap_jax.data.episode import Episode, Step, Text
 from comap_jax.data.prompts import Prompt, Prompts
+from comap_jax.envs.protocol import Facts
 from comap_jax.envs.shared.calls import canonical
 from comap_jax.grids import split_grid
 from comap_jax.models.tokenizer import Tokens
@@ -34,10 +35,12 @@ class History:
     said: tuple[Tokens, ...] = ()
     #: The actions that the policy is held to now. With none, it writes freely.
     listed: tuple[str, ...] = ()
+    #: What the player believes, if the world model is to be reminded of it.
+    known: Facts = frozenset()
 
     @classmethod
     def of(cls, prompts: Prompts, opening: Text) -> "History":
-        return cls(prompts, prompts.body(opening), task=opening.text)
+        return cls(prompts, prompts.body(opening), task=opening.text, known=prompts.facts(frozenset(), opening.text))
 
     @classmethod
     def along(cls, prompts: Prompts, episode: Episode) -> Iterator[tuple["History", Step]]:
@@ -70,8 +73,9 @@ class History:
 
     def after(self, step: Step) -> "History":
         prompts, past = self.prompts, (*self.past, (step.action.text, step.observation.text))
+        known = prompts.facts(self.known, step.observation.text)
         if prompts.settings.grids and (redrawn := self._redrawn(step)):
-            return History(prompts, redrawn, (), self.task, past, self.note)
+            return History(prompts, redrawn, (), self.task, past, self.note, known=known)
         turns = (*self.turns, (prompts.body(step.action), prompts.body(step.observation)))
         said = (*self.said, prompts.said(step)) if prompts.settings.keep_thoughts else ()
         sizes = [len(own or action) + len(seen) + prompts.turn_overhead for (action, seen), own in _paired(turns, said)]
@@ -79,7 +83,7 @@ class History:
         # Dropping a turn moves every later one and voids the cache, so half of them go at once.
         if sum(sizes) > room:
             first = next((i for i in range(len(turns)) if sum(sizes[i:]) <= room // 2), len(turns) - 1)
-        return History(prompts, self.opening, turns[first:], self.task, past, self.note, said[first:])
+        return History(prompts, self.opening, turns[first:], self.task, past, self.note, said[first:], known=known)
 
     def drafting(self) -> Prompt:
         return (*self._policy_trunk(), self.prompts.thinking.before_draft)
@@ -133,7 +137,8 @@ class History:
         """
         prompts, template = self.prompts, self.prompts.template
         runs, before_action = [prompts.world_head, self.opening], template.before_first_user
-        turns = [*self.turns, *examples, (preface + prompts.body(action), ())]
+        reminder = prompts.reminder(self.known, action) if self.known else ()
+        turns = [*self.turns, *examples, (preface + prompts.body(action) + reminder, ())]
         if rules:
             turns[len(self.turns)] = rules + turns[len(self.turns)][0], turns[len(self.turns)][1]
         for past_action, observation in turns[:-1]:

@@ -11,11 +11,12 @@ from comap_jax.data.episode import Episode, Step, Text
 from comap_jax.data.thinking import Thinking
 from comap_jax.data.tool_format import ToolFormat
 from comap_jax.envs.endings import ENDING_TOKENS, Ending
-from comap_jax.envs.protocol import Language
+from comap_jax.envs.protocol import Facts, Language
 from comap_jax.envs.shared.calls import canonical
 from comap_jax.errors import UserError
 from comap_jax.models.tokenizer import Tokenizer, Tokens
 from comap_jax.settable import Amount, Count
+from comap_jax.text import NUMBERED
 
 #: Runs of tokens. The packer stores a run once for all the prompts that start alike.
 Prompt = tuple[Tokens, ...]
@@ -26,6 +27,8 @@ _PHRASES = (
 )
 #: A listed action is chosen and not written, so it has room for this many tokens whatever the budget for writing.
 _LISTED = 16
+#: The most tokens of a reminder.
+_REMINDER = 20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,6 +48,8 @@ class Prompting:
     #: A grid in a reply shows the whole state, so the models read the latest one in place of the history. A tokenizer
     #: that is trained for the run gives each cell a token.
     grids: bool = False
+    #: Beside an action, the world model reads the player's facts that name nothing but what that action names.
+    reminders: bool = False
     #: With False, reflection is shown the draft alone.
     show_future: bool = True
 
@@ -95,11 +100,16 @@ def flatten(prompt: Prompt) -> Tokens:
     return tuple(itertools.chain.from_iterable(prompt))
 
 
+def recited(facts: Iterable[str]) -> str:
+    return "".join(f", {fact}" for fact in sorted(facts))
+
+
 class Prompts:
     """`Prompting`, tokenised for one model and one environment."""
 
     def __init__(self, prompting: Prompting, tokenizer: Tokenizer, language: Language) -> None:
         self.settings, self.tokenizer, self.template = prompting, tokenizer, tokenizer.template
+        self.facts = language.facts if prompting.reminders else lambda known, text: known
         self.move, phrases, self.calls = language.move, prompting.phrases(language.instructions), None
         if language.tools is not None:
             self.calls = ToolFormat(tokenizer, language.tools, prompting.listed_actions)
@@ -124,6 +134,7 @@ class Prompts:
         ending = len(phrase["ask_ending"] + template.before_assistant) + self.turn_overhead + ENDING_TOKENS
         longest_turn = self.action_limit + thought * prompting.keep_thoughts
         longest_branch = longest_turn + prompting.prediction_tokens + max(reflecting, hinting, ending)
+        longest_branch += _REMINDER * prompting.reminders
         longest_branch = max(longest_branch, self.turn_overhead + thought + self.action_limit)
         #: Tokens left for the opening and the turns.
         self.room = prompting.context_length - longest_branch - max(len(self.policy_head), len(self.world_head))
@@ -156,6 +167,12 @@ class Prompts:
                 f"Raise Prompting.draft_tokens from {self.settings.draft_tokens} to that or more."
             )
         return Text(action, ids)
+
+    def reminder(self, known: Facts, action: Text) -> Tokens:
+        """A small model misjudges whether a thing is at hand when it has to find that in a long history."""
+        named = set(NUMBERED.findall(self.tokenizer.decode(self.body(action))))
+        facts = (fact for fact in known if set() < set(NUMBERED.findall(fact)) <= named)
+        return self.tokenizer.encode(recited(facts))[:_REMINDER]
 
     def observation(self, text: str) -> Text:
         return self._fitted(text, self.observation_limit)

@@ -4,17 +4,17 @@ import collections
 import functools
 import random
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
-from comap_jax.text import verb_of
+from comap_jax.text import NUMBERED, verb_of
 
-_NEARBY = 3
+_NEARBY, _COUNTED = 3, 32
 
 
 @functools.lru_cache(maxsize=2**14)
 def _names(action: str) -> tuple[str, ...]:
     """Its words. One with its number, such as "mug 2", stays whole."""
-    return tuple(re.findall(r"[^\W\d]+ \d+\b|\S+", action))
+    return tuple(re.findall(rf"{NUMBERED.pattern}|\S+", action))
 
 
 def _renumbered(name: str) -> list[str]:
@@ -22,9 +22,20 @@ def _renumbered(name: str) -> list[str]:
     return [f"{word} {n}" for n in range(max(1, int(number) - _NEARBY), int(number) + _NEARBY + 1)] if number else []
 
 
-def renumberings(action: str) -> list[tuple[str, str]]:
-    """Each numbered name in an action, with each of its neighbours from the highest down."""
-    return [(name, other) for name in _names(action) for other in reversed(_renumbered(name)) if other != name]
+def renamings(actions: Sequence[str], opening: str, replies: Sequence[str]) -> Iterator[tuple[str, str, str]]:
+    """Each action with a name in it, and another that the episode has shown: first of the same kind, and then, if the
+    action names one thing of the opening's, the others there. To be shown "shelf 3" is to be shown 2 and 1."""
+    listed, shown = _counted_down(opening), _counted_down(" ".join([opening, *reversed(replies)]))
+    named = [(action, NUMBERED.findall(action)) for action in actions]
+    for action, names in named:
+        yield from ((action, name, it) for name in names for it in shown if it.split()[0] == name.split()[0])
+    for action, names in named:
+        yield from ((action, names[0], it) for it in listed if len(names) == 1 and names[0] in listed)
+
+
+def _counted_down(text: str) -> list[str]:
+    names = ((word, int(number)) for word, number in map(str.split, NUMBERED.findall(text)))
+    return list(dict.fromkeys(f"{word} {n}" for word, top in names for n in range(top, max(0, top - _COUNTED), -1)))
 
 
 class NearMisses:

@@ -8,7 +8,7 @@ from comap_jax.data import conversations
 from comap_jax.data.actions import split_reply
 from comap_jax.data.episode import ABSENT, Episode, Step
 from comap_jax.data.lessons import AuxiliaryExample
-from comap_jax.data.prompts import Prompting, Prompts
+from comap_jax.data.prompts import Prompting, Prompts, recited
 from comap_jax.data.thinking import labelled
 from comap_jax.envs.endings import Ending
 from comap_jax.envs.protocol import Language
@@ -100,9 +100,9 @@ def _texts(demonstration: moves.Demonstration, language: Language, prompting: Pr
         yield from labelled(thought, expert) if prompting.thought_tokens and thought and expert else ()
     yield from (text for probed in demonstration.near_misses for pair in probed for text in pair)
     beliefs, target = Beliefs.of(language, opening), prompting.target
-    for _, _, reply, _ in demonstration.turns if target != "observation" else ():
+    for _, _, reply, _ in demonstration.turns if target != "observation" or prompting.reminders else ():
         known, beliefs = beliefs.known, beliefs.after(reply or "")
-        yield as_target(target, known, beliefs.known)
+        yield recited(beliefs.known - known) if target == "observation" else as_target(target, known, beliefs.known)
 
 
 def read_demonstrations(file: str, language: Language) -> list[moves.Demonstration]:

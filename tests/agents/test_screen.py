@@ -135,17 +135,21 @@ def test_a_step_that_leads_nowhere_is_played_for_want_of_another_but_not_imitate
     ]
 
 
-def test_when_no_draft_leads_on_its_neighbouring_numbers_are_tried():
+@pytest.mark.parametrize("right", ["open locker 3", "open crate 1"])
+def test_when_no_draft_leads_on_the_other_names_that_were_shown_are_tried(right):
     class Lockers(Wires):
+        def reset(self, task):
+            return dataclasses.replace(super().reset(task), text="You see crate 1, locker 9..1.")
+
         def step(self, action):
-            won = action == "open locker 3"
+            won = action == right
             return envs.Observation("A key." if won else REFUSAL, reward=float(won), done=won, success=won)
 
     samplers = {"policy": Ranked(TOKENIZER, lambda _: ["open locker 1"])}
     actor = dataclasses.replace(ACTOR, agent=Screen().collector)
     with Pool(Lockers, 0) as pool:
         (episode,) = Scheduler(samplers, pool, 1).run([functools.partial(actor.play, task="red", seed="")])
-    assert episode.success and [it.draft.text for it in episode.steps] == ["open locker 3"]
+    assert episode.success and [it.draft.text for it in episode.steps] == [right]
 
 
 def test_collecting_passes_over_a_fatal_draft_and_never_steps_a_finished_game():
