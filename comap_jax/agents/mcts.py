@@ -74,6 +74,7 @@ class Lats(Mcts):
 
     sees_the_future: ClassVar[bool] = True
     scorer: ClassVar[Scorer] = ModelScorer()  # type: ignore[misc]
+    simulations: ClassVar[int] = 5  # type: ignore[misc]
     question = "That attempt got nowhere. In a sentence, and with no command: what should be done otherwise?"
 
     async def _take(self, turn: Turn, line: Line, step: Step) -> Line:

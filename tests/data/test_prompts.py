@@ -6,9 +6,11 @@ import pytest
 from comap_jax.data.episode import ABSENT, Episode, Step
 from comap_jax.data.history import History
 from comap_jax.data.prompts import Prompting, Prompts, flatten
+from comap_jax.envs.alfworld.language import AlfworldLanguage
 from comap_jax.envs.protocol import told
 from comap_jax.errors import UserError
 from comap_jax.models.tokenizer import Tokenizer
+from comap_jax.models.vocabulary import train_tokenizer
 from tests.bench import PROMPTING, THINKING_TEMPLATE
 
 TURNS = [("go to desk 1", "On the desk 1, you see a mug 2."), ("take mug 2", "Nothing happens."), ("look", "A desk.")]
@@ -97,3 +99,31 @@ def test_a_long_text_loses_its_middle_and_is_counted(bench):
         assert (fitted.text, read[:13], read[-9:], read.count("[...]")) == (long, "Places: sink.", "wash egg.", 1)
     steps = tuple(Step(prompts.action("go"), observation=seen) for seen in (observation, prompts.observation("At.")))
     assert prompts.count_clipped([Episode("task", opening, steps)]) == 2
+
+
+@pytest.mark.parametrize(
+    ("action", "reminder"),
+    [
+        ("take mug 1 from desk 1", ", mug 1 in desk 1"),
+        ("take mug 2 from desk 1", ", holding mug 2"),
+        ("move mug 2 to safe 1", ", at safe 1, holding mug 2, safe 1 is closed"),
+        ("go to safe 11", ""),
+        ("look", ""),
+    ],
+)
+def test_the_world_model_is_reminded_of_the_facts_that_name_only_what_an_action_names(action, reminder):
+    turns = [
+        ("go to desk 1", "You arrive at desk 1. On the desk 1, you see a mug 2, and a mug 1."),
+        ("take mug 2 from desk 1", "You pick up the mug 2 from the desk 1."),
+        ("go to safe 1", "You arrive at safe 1. The safe 1 is closed."),
+    ]
+    language, tokenizer = AlfworldLanguage("move {} to {}"), train_tokenizer([action + reminder], names=True)
+    plain, reminded = (
+        played(Prompts(Prompting(context_length=4096, reminders=on), tokenizer, language), turns=turns)
+        for on in (False, True)
+    )
+    asked = plain.prompts.action(action)
+    # A near miss is stored as ids alone.
+    *trunk, last, _ = reminded.predicting(dataclasses.replace(asked, text=""))
+    assert tokenizer.decode(last) == action + reminder
+    assert tuple(trunk) == plain.predicting(asked)[:-2] and reminded.drafting() == plain.drafting()
