@@ -3,8 +3,8 @@
 python -m benchmarks.tables
 """
 
+import dataclasses
 import functools
-import itertools
 import json
 import pathlib
 import statistics
@@ -63,30 +63,46 @@ def against_controls(variants: dict[str, list[Result]]) -> str:
     return tables.markdown(headings, (row(name) for name in variants if f"{name}_control" in variants))
 
 
+def against_unaided(runs: Sequence[Result]) -> str:
+    """The agent, and then each policy with each kind of help that `benchmarks.unaided` gives."""
+    seeds = measured("unaided")["seeds"]
+
+    def helped(run: Result, policy: str, kind: str) -> Result:
+        solved = seeds[f"seed{run.seed}"][policy][kind]
+        return dataclasses.replace(run, outcomes=dataclasses.replace(run.outcomes, solved=solved))
+
+    def row(policy: str, kind: str) -> list[str]:
+        *_, own = compare({"full": runs, f"{policy}, {kind}": [helped(run, policy, kind) for run in runs]})
+        return tables.cells(own)[:4]
+
+    rows = (row(policy, kind) for policy, kinds in seeds["seed0"].items() for kind in kinds)
+    return tables.markdown(["Policy and help", *tables.HEADINGS[1:4]], rows)
+
+
 def each(runs: Sequence[Result], path: str, round: int = -1) -> str:
     """A score, for every seed."""
     form = ",.0f" if "steps" in path else ".1%"
     return " / ".join(format(mean([run], path, round), form) for run in runs)
 
 
+def minutes(runs: Sequence[Result]) -> str:
+    return " / ".join(f"{run.seconds / 60:.0f}" for run in runs)
+
+
 def origin(variants: dict[str, list[Result]]) -> str:
-    first, runs = next(iter(variants.values())), [run for own in variants.values() for run in own]
+    runs = [run for own in variants.values() for run in own]
     commits = dict.fromkeys(commit for run in runs for commit in run.commit.split(", "))
-    times = ", and ".join(
-        " / ".join(f"{run.seconds / 60:.0f}" for run in own) + f" minutes on {hardware}"
-        for hardware, own in itertools.groupby(first, lambda run: run.hardware)
-    )
     return (
-        f"`{next(run.command for run in first if run.command)}`. {first[0].scores['episodes']} tasks of "
-        f"`{first[0].scores['split']}`. The full method took {times}. "
+        f"`{next(run.command for run in runs if run.command)}`. {runs[0].scores['episodes']} tasks of "
+        f"`{runs[0].scores['split']}`, on {' and '.join(dict.fromkeys(run.hardware for run in runs))}. "
         f"Commit{'s' * (len(commits) > 1)} {', '.join(commits)}."
     )
 
 
 def page() -> str:
     environment = jinja2.Environment(undefined=jinja2.StrictUndefined, trim_blocks=True, keep_trailing_newline=True)
-    functions = (measured, experiment, mean, comparison, difference, against_controls, each, origin)
-    environment.globals |= {function.__name__: function for function in functions}
+    functions = (measured, experiment, mean, each, minutes, difference, origin)
+    environment.globals |= {it.__name__: it for it in (*functions, comparison, against_controls, against_unaided)}
     environment.filters["percent"] = "{:.1%}".format
     return environment.from_string(pathlib.Path(__file__).with_name("results.md.jinja").read_text()).render()
 
