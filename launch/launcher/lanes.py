@@ -51,7 +51,11 @@ class Lanes:
             if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
                 signal.signal(number, self._abandon)
         with futures.ThreadPoolExecutor(1 if self._options.dry_run else len(self._slices)) as pool:
-            status = max(pool.map(self._drive, range(len(self._slices))))
+            driven = [pool.submit(self._drive, lane) for lane in range(len(self._slices))]
+            # A signal may land on a lane's thread, and its handler runs only when this one wakes.
+            while futures.wait(driven, timeout=1).not_done:
+                pass
+        status = max(lane.result() for lane in driven)
         if self._options.dry_run:
             return status
         print(self._table, end="")

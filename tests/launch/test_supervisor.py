@@ -1,4 +1,7 @@
+import os
+import pathlib
 import signal
+import sys
 
 import pytest
 
@@ -134,6 +137,14 @@ def test_an_interrupted_supervisor_leaves_the_job_and_another_run_cannot_take_it
     assert "1 x v5litepod-16" in cloud.train("--topology", "v4-8", status=2)
     assert cloud.lines("saved") == []
     assert cloud.slices() == ["pod"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux lets a signal be aimed at a thread.")
+def test_a_signal_that_lands_on_a_lane_ends_the_supervisor_too(cloud):
+    supervisor = cloud.train_in_background()
+    _, lane, *_ = pathlib.Path(f"/proc/{supervisor.pid}/task").iterdir()  # In the order of their starts.
+    os.kill(int(lane.name), signal.SIGTERM)
+    assert "STILL BILLED" in cloud.finish(supervisor, status=130)
 
 
 def test_a_job_whose_workers_lost_their_owner_still_keeps_another_run_out(cloud):
