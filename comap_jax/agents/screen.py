@@ -16,7 +16,7 @@ from comap_jax.envs.protocol import Facts, Observation
 from comap_jax.models.tokenizer import Tokens
 from comap_jax.objectives.policy import NO_OP
 from comap_jax.objectives.world import NEAR_MISSES
-from comap_jax.world_models.beliefs import believe
+from comap_jax.world_models.beliefs import Beliefs, believe
 
 #: How many actions are drafted for a decision, and for the one after it.
 _DRAFTED, _DRAFTED_AHEAD = 8, 3
@@ -39,18 +39,23 @@ class Screen:
         return Probing()
 
     async def decide(self, turn: Turn) -> Step:
-        refuses = turn.language.refuses
-        earlier = {action: [reply] for action, reply in turn.history.past if not refuses(reply)}
+        earlier, beliefs = replies_so_far(turn), turn.beliefs
 
         async def foresee(history: History, action: Text) -> list[str]:
             """What a small world model writes of a place that it has seen is less true than what was seen there."""
-            foreseen, recalled = await turn.predict(history, action), earlier.get(action.text, [])
-            if not refuses(foreseen.text):
-                return [*recalled, foreseen.text]
-            return [] if math.exp(sum(foreseen.log_probs)) >= self.sure else [*recalled, ""]
+            foreseen = await turn.predict(history, action)
+            recalled = [earlier[action.text]] if action.text in earlier else []
+            if turn.language.refuses(foreseen.text):
+                return [] if math.exp(sum(foreseen.log_probs)) >= self.sure else [*recalled, ""]
+            return recalled if recalled and still_holds(recalled[0], beliefs) else [*recalled, foreseen.text]
 
-        first = await turn.policy.draft(turn.history)
-        drafted, (_, action, _) = command(turn.history, first), await sift(turn, first, foresee)
+        async def allows_the_draft(action: Text, reply: str) -> bool:
+            its = await foresee(turn.history, action) and await foresee(_after(turn.history, action, reply), drafted)
+            return bool(its and its[0]) and _is_news(its[0], beliefs.after(reply).known, beliefs)
+
+        drafted = command(turn.history, first := await turn.policy.draft(turn.history))
+        back = None if await foresee(turn.history, drafted) else await way_back(turn, allows_the_draft)
+        action = back or (await sift(turn, first, foresee))[1]
         return Step(action, first, await turn.predict(turn.history, drafted), revised=action != drafted)
 
 
@@ -90,6 +95,26 @@ class Probing:
         return step if leads_on else step.with_extra(NO_OP, True)
 
 
+def replies_so_far(turn: Turn) -> dict[str, str]:
+    """The latest reply to each action that the game has accepted."""
+    return {action: reply for action, reply in turn.history.past if not turn.language.refuses(reply)}
+
+
+def still_holds(reply: str, beliefs: Beliefs) -> bool:
+    """An earlier reply may bring back one fact, such as where the player is. If it brings more, things have changed."""
+    return len(beliefs.after(reply).known - beliefs.known) <= 1
+
+
+async def way_back(turn: Turn, helps: Callable[[Text, str], Awaitable[bool]]) -> Text | None:
+    """The newest of the earlier actions that `helps`, given its reply then, and has not been played from here."""
+    known, played = turn.beliefs.known, turn.scratch.setdefault("played", set())
+    for text, reply in reversed(replies_so_far(turn).items()):
+        if (known, text) not in played and await helps(action := turn.history.prompts.action(text), reply):
+            played.add((known, text))
+            return action
+    return None
+
+
 async def sift(turn: Turn, first: Text, replies: _Replies) -> tuple[Text, Text, bool]:
     """The likeliest draft that leads on, its action, and True. Failing that, the likeliest of the next best.
 
@@ -97,15 +122,11 @@ async def sift(turn: Turn, first: Text, replies: _Replies) -> tuple[Text, Text, 
     policy's next such action. To play one again from the same beliefs is worst.
     """
     history, beliefs, played = turn.history, turn.beliefs, turn.scratch.setdefault("played", set())
-    ever: Facts = frozenset().union(*beliefs.held)
-
-    def is_news(reply: str, known: Facts) -> bool:
-        return not reply or not believe(turn.language, known, reply) <= ever
 
     async def opens_the_way(action: Text, reply: str) -> bool:
-        after = history.after(Step(action, observation=history.prompts.observation(reply)))
+        after = _after(history, action, reply)
         async for _, then in _drafts(turn.policy, after, _DRAFTED_AHEAD):
-            if (its := await replies(after, then)) and is_news(its[0], beliefs.after(reply).known):
+            if (its := await replies(after, then)) and _is_news(its[0], beliefs.after(reply).known, beliefs):
                 return not await replies(history, then)
         return False
 
@@ -114,7 +135,7 @@ async def sift(turn: Turn, first: Text, replies: _Replies) -> tuple[Text, Text, 
             return _REPEATED
         if not (its := await replies(history, action)):
             return _REFUSED
-        leads_on = is_news(its[0], beliefs.known)
+        leads_on = _is_news(its[0], beliefs.known, beliefs)
         for reply in filter(None, its):
             leads_on = leads_on or await opens_the_way(action, reply)
         return _LEADS_ON if leads_on else _ACCEPTED
@@ -127,6 +148,14 @@ async def sift(turn: Turn, first: Text, replies: _Replies) -> tuple[Text, Text, 
     best, draft, action = max(judged, key=lambda it: it[0])
     played.add((beliefs.known, action.text))
     return draft, action, best == _LEADS_ON
+
+
+def _is_news(reply: str, known: Facts, beliefs: Beliefs) -> bool:
+    return not reply or not believe(beliefs.language, known, reply) <= frozenset().union(*beliefs.held)
+
+
+def _after(history: History, action: Text, reply: str) -> History:
+    return history.after(Step(action, observation=history.prompts.observation(reply)))
 
 
 async def _candidates(turn: Turn, first: Text) -> AsyncIterator[tuple[Text, Text]]:

@@ -7,8 +7,9 @@ import math
 import pytest
 
 from comap_jax import envs
-from comap_jax.agents.screen import Screen
+from comap_jax.agents.screen import Screen, still_holds
 from comap_jax.data.history import History
+from comap_jax.envs.alfworld.language import AlfworldLanguage
 from comap_jax.envs.pool import Pool
 from comap_jax.errors import UserError
 from comap_jax.experiment import configuration
@@ -18,6 +19,7 @@ from comap_jax.objectives.world import NEAR_MISSES
 from comap_jax.rollout.scheduler import Scheduler
 from comap_jax.run.context import RolloutContext
 from comap_jax.sampling.requests import Completion
+from comap_jax.world_models.beliefs import Beliefs
 from tests.agents.test_planner import ACTOR, PROMPTS, TOKENIZER, Stubborn
 from tests.scripted import SOLUTION, Script, Stage
 from tests.wires import CUTS, Wires
@@ -123,6 +125,29 @@ def test_a_return_is_passed_over_unless_it_opens_the_way_for_something_new(bench
     }
     episode = screened(bench, agent, drafts, 7)
     assert episode.success and tuple(it.action.text for it in episode.steps) == ("go pantry", "go basket", *SOLUTION)
+
+
+@pytest.mark.parametrize(
+    ("wanted", "then"), [("take onion", ["go pantry", "take onion"]), ("take moon", ["go sink", "go pantry"])]
+)
+def test_a_refused_draft_is_made_possible_by_an_earlier_action_if_one_would_do_it(bench, wanted, then):
+    drafts = {
+        "": ["go pantry"],
+        "go pantry": ["open pantry", "take onion"],
+        "open pantry": ["go basket"],
+        "go basket": [wanted, "go sink"],
+        "go sink": ["go pantry"],
+    }
+    assert [it.action.text for it in screened(bench, Screen(), drafts, 5).steps[3:]] == then
+
+
+def test_a_reply_is_recalled_only_while_nothing_that_it_tells_of_has_changed():
+    shut, desk = "You arrive at safe 1. The safe 1 is closed.", "You arrive at desk 1. On the desk 1, you see a mug 1."
+    before = Beliefs.of(AlfworldLanguage("move {} to {}"), "", [("go to desk 1", desk), ("go to safe 1", shut)])
+    opened = before.after("You open the safe 1. The safe 1 is open. In it, you see nothing.").after(desk)
+    taken = opened.after("You pick up the mug 1 from the desk 1.").after(shut)
+    assert still_holds(desk, before) and still_holds(shut, before.after(desk))
+    assert not still_holds(shut, opened) and not still_holds(desk, taken)
 
 
 def test_a_step_that_leads_nowhere_is_played_for_want_of_another_but_not_imitated(bench):
