@@ -11,7 +11,7 @@ import sys
 from benchmarks.machine import keep
 from comap_jax.agents.agent import Turn
 from comap_jax.agents.policy import Decoding
-from comap_jax.agents.screen import sift
+from comap_jax.agents.screen import replies_so_far, sift
 from comap_jax.api import trained
 from comap_jax.data.episode import Step, Text
 from comap_jax.data.history import History
@@ -30,8 +30,7 @@ class Unaided:
     recalls: bool
 
     async def decide(self, turn: Turn) -> Step:
-        earlier = {action: reply for action, reply in turn.history.past if not turn.language.refuses(reply)}
-        opened: list[str] = []
+        earlier, opened = replies_so_far(turn), list[str]()
 
         async def replies(history: History, action: Text) -> list[str]:
             # Having looked ahead, `sift` asks whether that next action would be refused now. The verb is our guess.
