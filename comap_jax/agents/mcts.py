@@ -10,7 +10,6 @@ from comap_jax.agents.agent import Turn
 from comap_jax.agents.search import Line, ModelScorer, ProgressScorer, Scorer, best_of, choice, imagine, propose
 from comap_jax.data.episode import Step
 from comap_jax.data.lessons import AuxiliaryExample, Shown
-from comap_jax.settable import Count
 
 
 @dataclasses.dataclass(eq=False)
@@ -30,7 +29,7 @@ class Mcts:
     """Each simulation descends by UCT, expands a leaf with the policy's drafts, and backs their scores up."""
 
     scorer: Scorer = dataclasses.field(default_factory=ProgressScorer)
-    simulations: Count = 5
+    simulations: ClassVar[int] = 5
     candidates: ClassVar[int] = 3
     depth: ClassVar[int] = 3
     exploration: ClassVar[float] = 0.5
@@ -74,7 +73,6 @@ class Lats(Mcts):
 
     sees_the_future: ClassVar[bool] = True
     scorer: ClassVar[Scorer] = ModelScorer()  # type: ignore[misc]
-    simulations: ClassVar[int] = 5  # type: ignore[misc]
     question = "That attempt got nowhere. In a sentence, and with no command: what should be done otherwise?"
 
     async def _take(self, turn: Turn, line: Line, step: Step) -> Line:

@@ -23,6 +23,8 @@ from comap_jax.world_models.beliefs import Beliefs, believe
 _LEAST_LOG_PROB = math.log(1e-5)
 #: A short search is always made, since a long game's end comes within reach only late.
 _MOST_HALVINGS = 3
+#: How many drafts may take the place of an action that is foreseen to lose.
+_SCREENED = 8
 
 
 class Move(NamedTuple):
@@ -72,7 +74,7 @@ class Planner:
     @property
     def collector(self) -> Agent:
         """A plan hides the policy's mistakes, and those are what real episodes are for."""
-        return _Explorer(self.fallback, self.exploration)
+        return _Explorer(getattr(self.fallback, "collector", self.fallback), self.exploration)
 
     async def decide(self, turn: Turn) -> Step:
         memo, history = _memo(turn), turn.history
@@ -128,12 +130,11 @@ class Planner:
         history = turn.history
         if not (await _foresee(turn, history, step.action)).ending.lost:
             return step
-        _, others = await _drafts(turn, history, ())
-        for start in ((), *(other for other, _ in sorted(others, key=lambda pair: -pair[1]))):
-            move = await _foresee(turn, history, command(history, (await _drafts(turn, history, start))[0]))
-            if not move.ending.lost:
-                revised = move.action.text != command(history, step.draft).text
-                return dataclasses.replace(step, action=move.action, revised=revised)
+        async for _, action in turn.policy.ranked(history, _SCREENED):
+            if not (await _foresee(turn, history, action)).ending.lost:
+                return dataclasses.replace(
+                    step, action=action, revised=action.text != command(history, step.draft).text
+                )
         return step
 
 

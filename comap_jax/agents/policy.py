@@ -1,18 +1,19 @@
 """The things that an agent can ask of the policy."""
 
 import dataclasses
+import heapq
 import itertools
 import math
 import random
 import statistics
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Annotated, Any
 
 import numpy as np
 import scipy.special
 
 from comap_jax.data.episode import ABSENT, Text
-from comap_jax.data.history import History
+from comap_jax.data.history import History, command
 from comap_jax.data.prompts import Prompt, Prompts, flatten
 from comap_jax.models.tokenizer import Tokens
 from comap_jax.sampling.requests import Completion
@@ -61,6 +62,23 @@ class Policy:
             if token != written.tokens[at]
         ]
         return draft, branches
+
+    async def ranked(self, history: History, most: int) -> AsyncIterator[tuple[Text, Text]]:
+        """Drafts from likely to unlikely, each with its action, and each action once. Many differ only in their
+        thoughts, and those that branch off such a one are left out."""
+        chances = {action: await self.chance(history, action) for action in history.listed}
+        for listed in map(history.prompts.listed, heapq.nlargest(most, chances, chances.__getitem__)):
+            yield listed, listed
+        met, starts = set[str](), list[tuple[float, Tokens]]([] if chances else [(0.0, ())])
+        for _ in range(3 * most):
+            if not starts or len(met) == most:
+                return
+            draft, others = await self.likeliest(history, heapq.heappop(starts)[1])
+            if (action := command(history, draft)).text not in met:
+                met.add(action.text)
+                yield draft, action
+                for start, log_prob in others:
+                    heapq.heappush(starts, (-log_prob, start))
 
     async def consider(self, history: History, question: str, purpose: str, most: int | None = None) -> Text:
         """The answer to a question about the episode so far."""

@@ -1,19 +1,16 @@
 """Passes over the policy's drafts that would be refused or lead nowhere, for the likeliest that would not."""
 
 import dataclasses
-import heapq
 import math
 import re
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import ClassVar
 
 from comap_jax.agents.agent import Agent, Turn
-from comap_jax.agents.policy import Policy
 from comap_jax.data.episode import Step, Text
 from comap_jax.data.history import History, command
 from comap_jax.envs.near_misses import NearMisses, renamings
 from comap_jax.envs.protocol import Facts, Observation
-from comap_jax.models.tokenizer import Tokens
 from comap_jax.objectives.policy import NO_OP
 from comap_jax.objectives.world import NEAR_MISSES
 from comap_jax.world_models.beliefs import Beliefs, believe
@@ -125,7 +122,7 @@ async def sift(turn: Turn, first: Text, replies: _Replies) -> tuple[Text, Text, 
 
     async def opens_the_way(action: Text, reply: str) -> bool:
         after = _after(history, action, reply)
-        async for _, then in _drafts(turn.policy, after, _DRAFTED_AHEAD):
+        async for _, then in turn.policy.ranked(after, _DRAFTED_AHEAD):
             if (its := await replies(after, then)) and _is_news(its[0], beliefs.after(reply).known, beliefs):
                 return not await replies(history, then)
         return False
@@ -163,7 +160,7 @@ async def _candidates(turn: Turn, first: Text) -> AsyncIterator[tuple[Text, Text
     history = turn.history
     met = {command(history, first).text: first}
     yield first, command(history, first)
-    async for draft, action in _drafts(turn.policy, history, _DRAFTED):
+    async for draft, action in turn.policy.ranked(history, _DRAFTED):
         if action.text not in met:
             met[action.text] = draft
             yield draft, action
@@ -173,18 +170,3 @@ async def _candidates(turn: Turn, first: Text) -> AsyncIterator[tuple[Text, Text
         if (action := command(history, changed)).text not in met:
             met[action.text] = changed
             yield changed, action
-
-
-async def _drafts(policy: Policy, history: History, most: int) -> AsyncIterator[tuple[Text, Text]]:
-    """Drafts from likely to unlikely. Many differ only in their thoughts, and those that branch off such a one are
-    left out."""
-    met, starts = set[str](), list[tuple[float, Tokens]]([(0.0, ())])
-    for _ in range(3 * most):
-        if not starts or len(met) == most:
-            return
-        draft, others = await policy.likeliest(history, heapq.heappop(starts)[1])
-        if (action := command(history, draft)).text not in met:
-            met.add(action.text)
-            yield draft, action
-            for start, log_prob in others:
-                heapq.heappush(starts, (-log_prob, start))

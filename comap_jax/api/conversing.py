@@ -14,6 +14,7 @@ from comap_jax.api.trained import Trained
 from comap_jax.data.actions import split_reply
 from comap_jax.data.conversations import briefed
 from comap_jax.data.episode import UNKNOWN, Step, Text
+from comap_jax.data.history import command
 from comap_jax.data.prompts import Prompts, flatten
 from comap_jax.envs.shared.messages import Asked
 from comap_jax.envs.shared.tools import ToolLanguage
@@ -86,8 +87,9 @@ class Conversations(Loaded):
         assert step
         written = {name: getattr(step, name).text for name in ("draft", "prediction", "reflection", "refined")}
         gate = {"p": None if step.p == UNKNOWN else step.p, "revised": bool(step.revised)}
-        cut = self._is_cut((step.revised and step.refined) or step.draft or step.action)
-        read = len(flatten(game.transcript.history.drafting()))
+        history = game.transcript.history
+        sources = (it for it in (step.draft, step.refined) if it and command(history, it).text == step.action.text)
+        cut, read = self._is_cut(next(sources, step.action)), len(flatten(history.drafting()))
         return Reply(step.action.text, written | gate, cut, read, split_reply(step.draft.text).thought)
 
     async def predict(self, slot: Slot, texts: Sequence[str], watch: Callable[[str], None] | None = None) -> Reply:

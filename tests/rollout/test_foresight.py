@@ -111,6 +111,18 @@ def test_drafts_follow_the_models_distribution_held_to_the_list(bench, prompts):
     assert {action: counts[action] / 600 for action in ACTIONS} == pytest.approx(expected, abs=0.06)
 
 
+def test_listed_drafts_are_ranked_by_that_distribution(bench, prompts, monkeypatch):
+    async def decide(self, turn):
+        ranked.extend([action.text async for _, action in turn.policy.ranked(turn.history, len(ACTIONS) - 1)])
+        return await drafting(self, turn)
+
+    ranked, drafting = [], React.decide
+    monkeypatch.setattr(React, "decide", decide)
+    ((history, _),) = History.along(prompts, played(bench, prompts, Listing, ["task"], 2.0, max_steps=1)[0])
+    expected = chances(bench, history, 2.0)
+    assert ranked == sorted(expected, key=expected.get, reverse=True)[:-1]
+
+
 @pytest.mark.parametrize("sequence_ratio", [False, True])
 def test_the_trainer_scores_the_distribution_that_was_sampled(bench, prompts, sequence_ratio):
     objective, episodes = (
