@@ -6,6 +6,7 @@ python -m benchmarks.peak
 import ctypes
 import os
 import pathlib
+import shlex
 import subprocess
 import tempfile
 import timeit
@@ -47,7 +48,8 @@ def flops_per_second() -> float:
     with tempfile.TemporaryDirectory() as folder:
         flags = "-O3", "-march=native", "-ffp-contract=fast", "-shared", "-fPIC", "-x", "c++", "-"
         built = pathlib.Path(folder, "spin.so")
-        subprocess.run(["c++", *flags, "-o", built], input=_SOURCE, text=True, check=True)
+        compiler = shlex.split(os.environ.get("CXX") or "c++")
+        subprocess.run([*compiler, *flags, "-o", built], input=_SOURCE, text=True, check=True)
         spin = ctypes.CFUNCTYPE(ctypes.c_long, ctypes.c_long)(("spin", ctypes.CDLL(str(built))))
     with futures.ThreadPoolExecutor(cores := len(os.sched_getaffinity(0))) as pool:
         seconds = min(timeit.repeat(lambda: list(pool.map(spin, [_TURNS] * cores)), number=1, repeat=20))

@@ -23,7 +23,7 @@ from comap_jax.storage.workdir import Workdir
 SETTINGS = f"""
 Model.pretrained = {routing.MODEL!r}
 Model.share_weights = True
-Model.rematerialise = "nothing"
+Model.rematerialise = "elementwise"
 Lora.rank = {routing.RANK}
 Lora.alpha = {routing.ALPHA}
 Env.name = "benchmarks.routing:Routing"

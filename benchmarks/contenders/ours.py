@@ -68,7 +68,7 @@ def experiment_of(workload: Workload, foresight: bool, slots: int, env: Env) -> 
     return Experiment(
         agent=Comap(tau_p=0.0, tau_q=1.0) if foresight else React(),
         env=env,
-        model=dataclasses.replace(model, rematerialise="nothing"),
+        model=dataclasses.replace(model, rematerialise="elementwise"),
         prompting=prompting,
         evaluation=Evaluation(temperature=workload.temperature, top_p=1.0),
         # Pieces of 18 tokens waste little of a 36-token message.

@@ -5,11 +5,12 @@ import dataclasses
 import jax
 
 from comap_jax.distributed import sharding
+from comap_jax.models.kernels import COSTLY
 
 #: What the backward pass computes again, rather than keeps.
 REMATERIALISATION = {
     "nothing": None,
-    "elementwise": jax.checkpoint_policies.dots_with_no_batch_dims_saveable,
+    "elementwise": jax.checkpoint_policies.save_only_these_names(COSTLY),
     "layers": jax.checkpoint_policies.nothing_saveable,
 }
 

@@ -11,6 +11,7 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
@@ -19,7 +20,7 @@ from comap_jax.models.attention import Attention, TreeAttention
 from comap_jax.models.config import Architecture, Lora
 from comap_jax.models.execution import REMATERIALISATION, Execution
 from comap_jax.models.experts import Experts
-from comap_jax.models.kernels import cpu
+from comap_jax.models.kernels import COSTLY, cpu
 
 Variables = dict[str, Any]
 Hidden = Float[Array, "*batch width"]
@@ -84,7 +85,7 @@ class Projection(nn.Module):
         b = self.variable("lora", "b", jnp.zeros, (rank, self.features)).value
         if self.lora.dropout and self.has_rng("dropout"):
             x = _dropout(x, self.lora.dropout, self.make_rng("dropout"))
-        low = _linear(x, a.T, x.dtype, self.native) * (self.lora.alpha / rank)
+        low = checkpoint_name(_linear(x, a.T, x.dtype, self.native), COSTLY) * (self.lora.alpha / rank)
         if ranks is not None:
             low *= ranks[:, None].astype(x.dtype)
         return y + _linear(low, b.T, x.dtype, self.native)
@@ -94,8 +95,9 @@ def _rotation(positions: Int[Array, "batch length"], shape: Architecture) -> tup
     """RoPE's cosines and sines, for half a head."""
     angles = positions[:, :, None, None] * rope.frequencies(shape.head_dim, shape.rope_theta, shape.rope_scaling)
     gain = shape.rope_scaling.gain if shape.rope_scaling else 1
-    # Without the barrier XLA fuses the cosines into every layer's every head, and computes them there.
-    return jax.lax.optimization_barrier((gain * jnp.cos(angles), gain * jnp.sin(angles)))
+    # Unless they are stacked behind a barrier, XLA fuses them into every layer's every head, and computes them there.
+    cos, sin = jax.lax.optimization_barrier(gain * jnp.stack([jnp.cos(angles), jnp.sin(angles)]))
+    return cos, sin
 
 
 def _rotate(x: Float[Array, "batch length heads head_dim"], rotation: tuple[Array, Array]) -> Array:
@@ -124,7 +126,7 @@ class Layer(nn.Module):
 
         def project(name: str, y: Array, features: int, layout: str = "features", **options: Any) -> Array:
             projection = Projection(features, self.lora, native=self.execution.native, name=name, **options)
-            return constrain(projection(y, attention.ranks), layout)
+            return checkpoint_name(constrain(projection(y, attention.ranks), layout), COSTLY)
 
         def write_back(name: str, y: Array) -> Array:
             # Small at first, so that a token stays legible to later layers. From scratch, that speeds learning.

@@ -140,3 +140,10 @@ def test_the_cpus_product_and_its_gradients_equal_numpys(sizes):
     expected = rows @ weight.T, direction @ weight, direction.T @ rows
     for ours, right in zip((output, *pull_back(direction.astype(np.float32))), expected, strict=True):
         np.testing.assert_allclose(ours, right, atol=5e-4)
+
+
+@needs_a_compiler
+def test_the_cpus_product_takes_no_row_with_a_number_in_it_for_padding():
+    weight = np.random.default_rng(0).standard_normal((5, 19)).astype(np.float32)
+    for row in np.eye(19, dtype=np.float32):
+        np.testing.assert_array_equal(cpu.linear(np.stack([row, 0 * row]), weight), [weight @ row, np.zeros(5)])

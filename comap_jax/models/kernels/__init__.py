@@ -20,6 +20,9 @@ PageTable = Int[Array, "lanes most_pages"]
 #: The last position that each query sees, or -1 for padding. One column serves all of a lane's queries.
 Reach = Int[Array, "lanes #queries*group"]
 
+#: Names the results that take a product to compute, which "elementwise" rematerialisation keeps.
+COSTLY = "costly"
+
 HIDDEN = -1e30  # Finite, so that a block with no visible key gives no NaN.
 
 

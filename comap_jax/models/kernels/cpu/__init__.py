@@ -5,11 +5,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from comap_jax.models.config import Architecture
-from comap_jax.models.kernels import Ends, Keys, Queries
+from comap_jax.models.kernels import COSTLY, Ends, Keys, Queries
 from comap_jax.models.kernels.cpu import library
 
 #: The tree's gradient is cut into at least this many tasks. It is fixed, so that the count of cores changes no sum.
@@ -83,7 +84,8 @@ def _tree(queries: Array, keys: Array, values: Array, ends: Array) -> Array:
 
 def _forward(*inputs: Array) -> tuple[Array, tuple[Array, ...]]:
     shape = inputs[0].shape
-    output, log_totals = library.call("tree_forward", (_floats(*shape), _floats(*shape[:-1])), *inputs)
+    results = library.call("tree_forward", (_floats(*shape), _floats(*shape[:-1])), *inputs)
+    output, log_totals = checkpoint_name(results, COSTLY)
     return output, (*inputs, output, log_totals)
 
 

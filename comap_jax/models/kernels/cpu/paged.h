@@ -71,13 +71,13 @@ inline ffi::Error paged_attend(ffi::ThreadPool pool, Floats keys, Floats values,
     auto place = [&](Index row) {
       return (((lane * length + row / group) * cache.heads + head) * group + row % group) * dim;
     };
+    auto page_of = [&](const Floats& all, Index at) { return all.typed_data() + cache.start(listed[at / size], head); };
     float *scores = scratch<struct PagedScores>(rows * (count + dim + 1)), *vectors = scores + rows * count,
           *totals = vectors + rows * dim;
 
     for (Index row = 0; row < rows; ++row) copy(queries.typed_data() + place(row), dim, vectors + row * dim);
     for (Index first = 0; first < live; first += size) {
-      const float* page = keys.typed_data() + cache.start(listed[first / size], head);
-      const float* next = first + size < live ? keys.typed_data() + cache.start(listed[first / size + 1], head) : page;
+      const float *page = page_of(keys, first), *next = first + size < live ? page_of(keys, first + size) : page_of(values, 0);
       multiply(
           rows, std::min(size, count - first), dim, [=](Index row, Index d) { return vectors[row * dim + d]; },
           [=](Index d) { return fetch(next + d * size, size), page + d * size; }, [=](Index row) { return scores + row * count + first; });
@@ -85,8 +85,7 @@ inline ffi::Error paged_attend(ffi::ThreadPool pool, Floats keys, Floats values,
     for (Index row = 0; row < rows; ++row) totals[row] = weigh(scores + row * count, own[row / group] + 1, count);
     std::fill_n(vectors, rows * dim, 0.f);
     for (Index first = 0; first < live; first += size) {
-      const float* page = values.typed_data() + cache.start(listed[first / size], head);
-      const float* next = first + size < live ? values.typed_data() + cache.start(listed[first / size + 1], head) : page;
+      const float *page = page_of(values, first), *next = first + size < live ? page_of(values, first + size) : page;
       multiply<true>(
           rows, dim, std::min(size, live - first), [=](Index row, Index k) { return scores[row * count + first + k]; },
           [=](Index k) { return fetch(next + k * dim, dim), page + k * dim; }, [=](Index row) { return vectors + row * dim; });

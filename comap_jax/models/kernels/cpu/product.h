@@ -15,7 +15,7 @@ struct Matrix {
 // `right` is copied into panels of a few columns. A task takes a block of the rows of `left`, where they lie.
 template <typename V, int kRows, int kVectors>
 inline void by_panels(ffi::ThreadPool& pool, Matrix<const float> left, Matrix<const float> right, Matrix<float> out) {
-  static constexpr Index kPanel = kVectors * sizeof(V) / sizeof(float), kBlock = 48, kDeepest = 768;
+  static constexpr Index kPanel = kVectors * sizeof(V) / sizeof(float), kDeepest = 768;
   const Index depth = left.columns, panels = pieces(out.columns, kPanel), step = pieces(depth, pieces(depth, kDeepest));
   float* packed = scratch<struct Panels>(panels * depth * kPanel);
   in_parallel(pool, panels, 8 * depth * out.columns, [&](Index index) {
@@ -26,24 +26,27 @@ inline void by_panels(ffi::ThreadPool& pool, Matrix<const float> left, Matrix<co
     for (Index k = 0; k < depth; ++k) copy(&right(k, first), width, row(k));
   });
 
-  in_parallel(pool, pieces(out.rows, kBlock), out.rows * depth * panels * kPanel, [&](Index block) {
-    const Index top = block * kBlock, rows = std::min(kBlock, out.rows - top), down = left.down, across = left.across;
-    float* all_sums = scratch<struct Sums>(panels * kBlock * kPanel);
+  const Index block = panels == 1 && left.across == 1 ? 24 : 48;
+  in_parallel(pool, pieces(out.rows, block), out.rows * depth * panels * kPanel, [&](Index index) {
+    const Index top = index * block, rows = std::min(block, out.rows - top), down = left.down, across = left.across;
+    float* all_sums = scratch<struct Sums>(panels * block * kPanel);
     for (Index start = 0; start < depth; start += step) {
       for (Index first = 0; first < out.columns; first += kPanel) {
         const Index width = std::min(kPanel, out.columns - first), deep = std::min(step, depth - start);
         auto panel = [at = packed + first * depth + start * kPanel](Index k) { return at + k * kPanel; };
-        auto sums = [at = all_sums + (step < depth ? first * kBlock : 0)](Index i) { return at + i * kPanel; };
+        auto sums = [at = all_sums + (step < depth ? first * block : 0)](Index i) { return at + i * kPanel; };
         auto add = [&](auto factors, auto ahead) {
-          if (start) tiles<kRows, kVectors, true, V, ahead>(0, rows, 0, deep, factors, panel, sums);
-          else tiles<kRows, kVectors, false, V, ahead>(0, rows, 0, deep, factors, panel, sums);
+          if (start) tiles<kRows, kVectors, true, V>(0, rows, 0, deep, factors, panel, sums, ahead);
+          else tiles<kRows, kVectors, false, V>(0, rows, 0, deep, factors, panel, sums, ahead);
         };
         const float* corner = &left(top, start);
         auto by_rows = [=](Index i, Index k) -> const float& { return corner[i * down + k]; };
         auto by_columns = [=](Index i, Index k) -> const float& { return corner[k * across + i]; };
-        // The first panel would wait for memory, and when decoding it is the only one.
-        auto with = [&](auto factors) { first ? add(factors, std::false_type()) : add(factors, std::true_type()); };
-        across == 1 ? with(by_rows) : with(by_columns);
+        // The first panel would wait for memory, and when decoding it is the only one. Memory is quickest in order.
+        auto next_block = [=, at = &left(top + block, 0) + start * block](Index i, Index k) { return at + i * deep + k * kRows; };
+        auto next_tile = [=](Index i, Index k) { return &by_columns(i + kRows + (k & (kRows > 8 ? 15 : 7)), k); };
+        auto with = [&](auto factors, auto ahead) { first ? add(factors, nullptr) : add(factors, ahead); };
+        across == 1 ? with(by_rows, next_block) : with(by_columns, next_tile);
 
         if (start + deep < depth) continue;
         if (out.across > 1) transpose(rows, width, sums, [=](Index j) { return &out(top, first + j); });
@@ -64,6 +67,14 @@ inline void by_best_panels(ffi::ThreadPool& pool, Matrix<const float> left, Matr
 #endif
 }
 
+inline bool are_zeros(const float* row, Index count) {
+  Whole others = {};
+  Index i = 0;
+  for (; i + kWide <= count; i += kWide) others |= load(row + i) != 0.f;
+  for (; i < count; ++i) others[0] |= row[i] != 0;
+  return sum_of(__builtin_convertvector(others & 1, Vector)) == 0;
+}
+
 inline ffi::Error product(ffi::ThreadPool pool, Floats a, Floats b, Result c, bool transpose_left,
                           bool transpose_right) {
   auto matrix = [](const Floats& x, bool transpose) {
@@ -72,8 +83,7 @@ inline ffi::Error product(ffi::ThreadPool pool, Floats a, Floats b, Result c, bo
   };
   auto left = matrix(a, transpose_left), right = matrix(b, transpose_right);
   // Padding comes last and is all zeros, as are its gradients, so its rows need no arithmetic.
-  auto is_zero = [](float x) { return x == 0; };
-  while (!transpose_left && left.rows && std::all_of(&left(left.rows - 1, 0), &left(left.rows, 0), is_zero)) --left.rows;
+  while (!transpose_left && left.rows && are_zeros(&left(left.rows - 1, 0), left.columns)) --left.rows;
   std::fill(c->typed_data() + left.rows * right.columns, c->typed_data() + c->element_count(), 0.f);
   if (!left.rows) return ffi::Error::Success();
   const Matrix<float> out{c->typed_data(), left.rows, right.columns, right.columns, 1};

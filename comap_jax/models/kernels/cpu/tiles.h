@@ -107,16 +107,16 @@ T* scratch(Index count) {
   return memory.data() + (64 - reinterpret_cast<uintptr_t>(memory.data()) % 64) % 64 / sizeof(T);
 }
 
-// A tile of `multiply` whose sums stay in registers. With `kAhead`, it has the next tile's part of `left` fetched.
-template <int kRows, int kVectors, bool kAdds, typename V = Vector, bool kAhead = false, typename Left, typename Right,
-          typename Out>
-inline void tiles(Index first, Index rows, Index column, Index depth, Left left, Right right, Out out) {
+// A tile of `multiply` whose sums stay in registers. `ahead(first, k)` is a place to have fetched meanwhile.
+template <int kRows, int kVectors, bool kAdds, typename V = Vector, typename Left, typename Right, typename Out,
+          typename Ahead = std::nullptr_t>
+inline void tiles(Index first, Index rows, Index column, Index depth, Left left, Right right, Out out, Ahead ahead = {}) {
   constexpr int kStep = sizeof(V) / sizeof(float);
   for (; first + kRows <= rows; first += kRows) {
     V sums[kRows][kVectors] = {};
     for (Index k = 0; k < depth; ++k) {
       const float* row = right(k) + column;
-      if constexpr (kAhead) __builtin_prefetch(&left(first + kRows + (k & (kRows > 8 ? 15 : 7)), k), 0, 2);
+      if constexpr (!std::is_null_pointer_v<Ahead>) __builtin_prefetch(ahead(first, k), 0, 2);
 #pragma GCC unroll 12
       for (int i = 0; i < kRows; ++i) {
         float factor = left(first + i, k);
@@ -162,15 +162,20 @@ inline void multiply(Index rows, Index columns, Index depth, Left left, Right ri
 template <typename Task>
 void in_parallel(ffi::ThreadPool& pool, Index count, Index multiplications, const Task& task) {
   constexpr Index kWorthAThread = 1 << 20;
+  const Index threads = std::min({count, multiplications / kWorthAThread + 1, std::max<Index>(pool.num_threads(), 1)});
   struct Counts {
-    std::atomic<Index> begun{0}, ended{0};
+    std::vector<std::atomic<Index>> begun;
+    std::atomic<Index> joined{0}, ended{0};
   };
-  auto counts = std::make_shared<Counts>();
-  auto work = [counts, count, &task] {
-    for (Index i; (i = counts->begun++) < count; ++counts->ended) task(i);
+  std::shared_ptr<Counts> counts(new Counts{std::vector<std::atomic<Index>>(threads)});
+  // A thread takes its own share in order, so that what it has fetched ahead is its own, and then helps the others.
+  auto work = [counts, count, threads, &task] {
+    for (Index own = counts->joined++, turn = own; turn < own + threads; ++turn) {
+      const Index share = turn % threads, first = share * count / threads, end = (share + 1) * count / threads;
+      for (Index i; (i = first + counts->begun[share]++) < end; ++counts->ended) task(i);
+    }
   };
-  Index threads = std::min({count, multiplications / kWorthAThread + 1, Index(pool.num_threads())});
-  for (; threads > 1; --threads) pool.Schedule(decltype(work)(work));
+  for (Index i = 1; i < threads; ++i) pool.Schedule(decltype(work)(work));
   work();
   while (counts->ended < count) std::this_thread::yield();
 }
