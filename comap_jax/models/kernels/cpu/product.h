@@ -43,7 +43,8 @@ inline void by_panels(ffi::ThreadPool& pool, Matrix<const float> left, Matrix<co
         auto by_rows = [=](Index i, Index k) -> const float& { return corner[i * down + k]; };
         auto by_columns = [=](Index i, Index k) -> const float& { return corner[k * across + i]; };
         // The first panel would wait for memory, and when decoding it is the only one. Memory is quickest in order.
-        auto next_block = [=, at = &left(top + block, 0) + start * block](Index i, Index k) { return at + i * deep + k * kRows; };
+        const float* following = &left(top + block, 0) + start * block;
+        auto next_block = [=](Index i, Index k) { return following + i * deep + k * kRows; };
         auto next_tile = [=](Index i, Index k) { return &by_columns(i + kRows + (k & (kRows > 8 ? 15 : 7)), k); };
         auto with = [&](auto factors, auto ahead) { first ? add(factors, nullptr) : add(factors, ahead); };
         across == 1 ? with(by_rows, next_block) : with(by_columns, next_tile);
