@@ -110,4 +110,4 @@ def test_a_baseline_has_a_policy_gradient_and_groups_or_is_refused(baseline):
 def test_the_action_gate_is_lifted_only_after_the_warm_up():
     full, ungated = (configuration.load(["quickstart", *own], [])[0] for own in ([], ["ablations/no_action_gate"]))
     assert ungated.agent_of(0) == full.agent_of(0) == full.agent_of(1)
-    assert dataclasses.astuple(ungated.agent_of(1)) == (0, 0, 0)
+    assert dataclasses.astuple(ungated.agent_of(1)) == (0, 0, 0, 0)
