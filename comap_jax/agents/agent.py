@@ -46,3 +46,8 @@ class Agent(Protocol):
     async def decide(self, turn: Turn) -> Step:
         """The action to execute, and how it was reached."""
         ...
+
+
+def collector_of(agent: Agent) -> Agent:
+    """Who plays the real episodes that `agent` learns from: its `collector`, if it has one."""
+    return getattr(agent, "collector", agent)

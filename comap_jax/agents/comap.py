@@ -42,7 +42,7 @@ class Comap:
         # A listed action is one choice, however many tokens are then forced to spell it.
         q = math.exp(sum(refined.log_probs)) if history.listed else refined.confidence
         gated = command(history, refined) if warned and q > self.tau_q else drafted
-        chosen = (await self._first_to_pass(turn, refined) if warned and self.candidates else None) or gated
+        chosen = (await self._first_to_pass(turn, drafted, refined) if warned and self.candidates else None) or gated
         revised = turn.language.canonical(chosen.text) != turn.language.canonical(drafted.text)
         action = chosen if revised else drafted
         return dataclasses.replace(step, action=action, reflection=reflection, refined=refined, q=q, revised=revised)
@@ -50,12 +50,15 @@ class Comap:
     def _warns(self, turn: Turn, p: float, future: Text) -> bool:
         return p > self.tau_p and (future.confidence >= self.tau_c or not turn.history.prompts.settings.show_future)
 
-    async def _first_to_pass(self, turn: Turn, refined: Text) -> Text | None:
+    async def _first_to_pass(self, turn: Turn, drafted: Text, refined: Text) -> Text | None:
         """A refined action is a guess too, and a small policy's is wrong about as often as its draft."""
-        history, policy = turn.history, turn.policy
+        history, policy, tested = turn.history, turn.policy, {drafted.text}
 
         async def passes(written: Text) -> bool:
-            future = await turn.predict(history, command(history, written))
+            if (action := command(history, written)).text in tested:
+                return False
+            tested.add(action.text)
+            future = await turn.predict(history, action)
             return not self._warns(turn, await policy.revise_probability(history, written, future), future)
 
         if await passes(refined):

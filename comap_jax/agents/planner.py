@@ -7,7 +7,7 @@ import math
 import random
 from typing import ClassVar, NamedTuple
 
-from comap_jax.agents.agent import Agent, Turn
+from comap_jax.agents.agent import Agent, Turn, collector_of
 from comap_jax.agents.comap import Comap
 from comap_jax.data.episode import Step, Text
 from comap_jax.data.history import History, command
@@ -74,7 +74,7 @@ class Planner:
     @property
     def collector(self) -> Agent:
         """A plan hides the policy's mistakes, and those are what real episodes are for."""
-        return _Explorer(getattr(self.fallback, "collector", self.fallback), self.exploration)
+        return _Explorer(collector_of(self.fallback), self.exploration)
 
     async def decide(self, turn: Turn) -> Step:
         memo, history = _memo(turn), turn.history

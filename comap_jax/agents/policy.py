@@ -66,10 +66,11 @@ class Policy:
     async def ranked(self, history: History, most: int) -> AsyncIterator[tuple[Text, Text]]:
         """Drafts from likely to unlikely, each with its action, and each action once. Many differ only in their
         thoughts, and those that branch off such a one are left out."""
-        chances = {action: await self.chance(history, action) for action in history.listed}
-        for listed in map(history.prompts.listed, heapq.nlargest(most, chances, chances.__getitem__)):
-            yield listed, listed
-        met, starts = set[str](), list[tuple[float, Tokens]]([] if chances else [(0.0, ())])
+        if chances := {action: await self.chance(history, action) for action in history.listed}:
+            for listed in map(history.prompts.listed, heapq.nlargest(most, chances, chances.__getitem__)):
+                yield listed, listed
+            return
+        met, starts = set[str](), list[tuple[float, Tokens]]([(0.0, ())])
         for _ in range(3 * most):
             if not starts or len(met) == most:
                 return

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from typing import Any
 
-from comap_jax.agents.agent import Agent
+from comap_jax.agents.agent import Agent, collector_of
 from comap_jax.agents.comap import Comap
 from comap_jax.agents.planner import Planner
 from comap_jax.agents.policy import Decoding
@@ -105,7 +105,7 @@ class Experiment:
         return self.agent if self.rounds.action_gate or not number else _ungated(self.agent)
 
     def collector_of(self, number: int) -> Agent:
-        return self.rounds.collector or getattr(agent := self.agent_of(number), "collector", agent)
+        return self.rounds.collector or collector_of(self.agent_of(number))
 
     @property
     def teachers(self) -> list[Teaches]:
