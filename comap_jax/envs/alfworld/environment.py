@@ -17,7 +17,7 @@ from comap_jax.envs.alfworld.memory import Memory
 from comap_jax.envs.alfworld.names import number_entities
 from comap_jax.envs.alfworld.prior import training_prior
 from comap_jax.envs.protocol import Environment, Observation
-from comap_jax.envs.shared.needs import Missing
+from comap_jax.envs.shared import checks, needs
 from comap_jax.envs.shared.pddl.game import Game, State, read_game_file
 from comap_jax.errors import UserError
 
@@ -29,8 +29,7 @@ def build(data_dir: str | os.PathLike[str] | None = None, engine: str = "native"
     engines = {"native": NativeAlfworld, "official": OfficialAlfworld}
     if engine not in engines:
         raise UserError(f"Unknown engine {engine!r}. Choose from: {', '.join(engines)}.")
-    if type(thinned) is not int or not 0 <= thinned <= 256:
-        raise UserError(f"alfworld's thinned must be a whole number from 0 to 256, not {thinned!r}.")
+    checks.whole_number("alfworld's thinned", thinned, 0, 256)
     return engines[engine](Folder(data_dir), thinned)
 
 
@@ -142,7 +141,9 @@ class OfficialAlfworld(Alfworld):
 
             self._engine = AlfredDemangler(PddlEnv(textworld.EnvInfos(admissible_commands=True, won=True)))
         except ImportError as error:
-            raise Missing(f'engine="official" needs an extra ({error}). Run: pip install ".[alfworld]"') from error
+            raise needs.Missing(
+                f'engine="official" needs an extra ({error}). Run: pip install ".[alfworld]"'
+            ) from error
 
     def _start(self, game: Path) -> Observation:
         arguments = sys.argv  # The planner's translator overwrites it.

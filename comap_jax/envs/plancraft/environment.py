@@ -19,8 +19,7 @@ def build(difficulties: Sequence[str] = _DIFFICULTIES, search: bool = False) -> 
     chosen: Sequence[Any] = difficulties if isinstance(difficulties, list | tuple) else [difficulties]
     if not chosen or any(difficulty not in _DIFFICULTIES for difficulty in chosen):
         raise UserError(f"plancraft's difficulties are some of {', '.join(_DIFFICULTIES)}, not {difficulties!r}.")
-    if not isinstance(search, bool):
-        raise UserError(f"plancraft's search must be True or False, not {search!r}.")
+    checks.flag("plancraft's search", search)
     return Plancraft(chosen, search)
 
 

@@ -36,8 +36,7 @@ def build(
     electrical = [name for name in names if "power-component" in name or "conductivity" in name]
     if electrical and "noElectricalAction" in simplifications:
         raise UserError(f"noElectricalAction makes {', '.join(electrical)} unsolvable. Leave them out of task_names.")
-    if not isinstance(published_limits, bool):
-        raise UserError(f"scienceworld's published_limits is True or False, not {published_limits!r}.")
+    checks.flag("scienceworld's published_limits", published_limits)
     return ScienceWorld(names, simplifications, published_limits)
 
 

@@ -14,9 +14,14 @@ def among(game: str, kind: str, name: str, known: Collection[str]) -> None:
 
 
 def whole_number(option: str, value: object, least: int, most: float = math.inf) -> None:
-    if not (isinstance(value, int) and least <= value <= most):
+    if not (type(value) is int and least <= value <= most):
         bounds = f"from {least} to {most}" if most < math.inf else f"of at least {least}"
         raise UserError(f"{option} must be a whole number {bounds}, not {value!r}.")
+
+
+def flag(option: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise UserError(f"{option} must be True or False, not {value!r}.")
 
 
 def numbered_tasks(game: str, split: str, sizes: Mapping[str, int]) -> list[str]:

@@ -9,16 +9,16 @@ from comap_jax.envs.sokoban.levels import Levels
 from comap_jax.envs.sokoban.rules import MOVES, Board, solution
 from comap_jax.errors import UserError
 
-#: The expert and the generator search every position, so larger levels would take them minutes.
-_RANGES = {"size": (6, 10), "boxes": (1, 3), "train_tasks": (1, 1_000_000), "test_tasks": (1, 1_000_000)}
 #: The step limit leaves room for this many wasted moves.
 _SPARE_MOVES = 3
 
 
 def build(size: int = 6, boxes: int = 1, train_tasks: int = 20_000, test_tasks: int = 500) -> Environment:
-    for (name, (least, most)), value in zip(_RANGES.items(), (size, boxes, train_tasks, test_tasks), strict=True):
-        if type(value) is not int or not least <= value <= most:
-            raise UserError(f"sokoban's {name} must be a whole number from {least} to {most}, not {value!r}.")
+    # The expert and the generator search every position, so larger levels would take them minutes.
+    checks.whole_number("sokoban's size", size, 6, 10)
+    checks.whole_number("sokoban's boxes", boxes, 1, 3)
+    checks.whole_number("sokoban's train_tasks", train_tasks, 1, 1_000_000)
+    checks.whole_number("sokoban's test_tasks", test_tasks, 1, 1_000_000)
     if boxes == 3 and size not in (7, 8):
         raise UserError("sokoban has three boxes only at size 7 or 8. Smaller rooms are too full, and larger too slow.")
     return Sokoban(Levels(size, boxes, size * (boxes + 1)), {"train": train_tasks, "test": test_tasks})
@@ -47,9 +47,7 @@ class Sokoban(Immutable[Board]):
 
     def reset(self, task: str) -> Observation:
         self._moment = None  # A reset that fails must not leave the previous game running.
-        split, _, index = task.partition("/")
-        if not (index.isdecimal() and int(index) < self._sizes.get(split, 0)):
-            raise UserError(f"sokoban has no task {task!r}. Its ids are like 'train/0' and 'test/0'.")
+        checks.split_and_number("sokoban", task, self._sizes)
         self._moment = self._levels.board(task)
         return self._seen(self._now.drawn())
 

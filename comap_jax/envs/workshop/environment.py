@@ -32,8 +32,7 @@ _TASKS_A_WORKSHOP = 64
 def build(workshop: int = 0, materials: bool = False) -> Environment:
     if type(workshop) is not int:
         raise UserError(f"workshop must be a whole number, which draws its recipes, not {workshop!r}.")
-    if type(materials) is not bool:
-        raise UserError(f"materials must be True or False, not {materials!r}.")
+    checks.flag("workshop's materials", materials)
     return Workshop(workshop, materials)
 
 
