@@ -118,7 +118,9 @@ class Labeler:
 
     async def gate_state(self, action: Text, prediction: Text) -> Text:
         """The world-state gate, before acting: the prediction, or the real outcome if they disagree."""
-        await self._probe({action.text})
+        if action.text not in self._outcomes:
+            (self._outcomes[action.text],) = await self.slot.call(moves.probe, [action.text])
+            self.extra_steps += 1
         gated = await self._gate(Step(action, prediction=prediction), action)
         return gated.draft_outcome if gated.state_gated else prediction
 
@@ -136,10 +138,8 @@ class Labeler:
             step = labels.by_branches(step, drafted, refined, await self._end(drafted), await self._end(refined))
 
         comparison = self._comparison(step)
-        if supervision.snapshots:
-            await self._probe(set(comparison.probed if comparison else ()))
-            await self._probe({drafted.text, refined.text} - {step.action.text})
-        seen = self._outcomes[step.action.text] = await self.slot.call(moves.step, step.action.text)
+        wanted = {drafted.text, refined.text, *(comparison.probed if comparison else ())}
+        seen = await self._step(step.action.text, wanted if supervision.snapshots else set())
         if of_draft := self._outcomes.get(drafted.text):
             step = await self._gate(step, drafted)
             if step.revise_label == UNKNOWN and not supervision.expert:
@@ -198,11 +198,12 @@ class Labeler:
         learnt = prompts.action(other), transcript.as_foreseen(seen.text, ending), prompts.ending(ending)
         return step.with_extra(TRIED, [[text.ids for text in learnt]])
 
-    async def _probe(self, actions: set[str]) -> None:
-        if untried := sorted(actions - self._outcomes.keys()):
-            replies = await self.slot.call(moves.probe, untried, steps=len(untried))
-            self._outcomes |= zip(untried, replies, strict=True)
-            self.extra_steps += len(untried)
+    async def _step(self, action: str, probed: set[str]) -> Observation:
+        untried = sorted(probed - self._outcomes.keys() - {action})
+        replies = await self.slot.call(moves.probe_and_step, untried, action, steps=len(untried) + 1)
+        self._outcomes |= zip([*untried, action], replies, strict=True)
+        self.extra_steps += len(untried)
+        return replies[-1]
 
     async def _gate(self, step: Step, drafted: Text) -> Step:
         transcript, seen = self.transcript, self._outcomes[drafted.text]

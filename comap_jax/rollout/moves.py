@@ -42,6 +42,11 @@ def probe(env: Environment, actions: Sequence[str]) -> list[Observation]:
     return outcomes
 
 
+def probe_and_step(env: Environment, probed: Sequence[str], action: str) -> list[Observation]:
+    """In one call, so that a decision waits for a slow game once, and one update can fill that wait."""
+    return [*(probe(env, probed) if probed else ()), env.step(action)]
+
+
 def probe_by_replay(
     env: Environment, task: str, opening: str, path: Sequence[tuple[str, str]], action: str
 ) -> tuple[Observation | None, int]:
