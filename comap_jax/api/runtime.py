@@ -2,7 +2,6 @@
 
 import ctypes
 import gc
-import importlib.util
 import platform
 import re
 
@@ -11,16 +10,15 @@ import jax
 from comap_jax import compilation
 from comap_jax.errors import UserError
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # From malloc.h.
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # From malloc.h.
 
 
 def start(distributed: str | None = None) -> None:
-    # Asking JAX for its backend would start its threads, and each keeps the heap that it first had.
-    if platform.libc_ver()[0] == "glibc" and not any(map(importlib.util.find_spec, ("libtpu", "jax_plugins"))):
-        _reuse_freed_memory()
     if distributed is not None:
         _join(distributed)
     compilation.use_persistent_cache()
+    if platform.libc_ver()[0] == "glibc" and jax.default_backend() == "cpu":
+        _reuse_freed_memory()
     # Sampling makes many short-lived tuples, and each full collection would walk all of JAX's modules.
     gc.set_threshold(50_000)
 
@@ -28,7 +26,6 @@ def start(distributed: str | None = None) -> None:
 def _reuse_freed_memory() -> None:
     """XLA allocates a step's scratch space on every call. Mapped afresh, its page faults take a quarter of the time."""
     libc = ctypes.CDLL(None)
-    libc.mallopt(_M_ARENA_MAX, 1)  # Any other maps what is large, whatever it is told.
     libc.mallopt(_M_MMAP_MAX, 0)
     libc.mallopt(_M_TRIM_THRESHOLD, -1)
 
