@@ -27,6 +27,7 @@ from comap_jax.rollout.episodes import Actor
 from comap_jax.rollout.foresight import Option, Outlooks
 from comap_jax.rollout.groups import Groups
 from comap_jax.rollout.labeler import Labeling
+from comap_jax.rollout.scheduler import Slot
 from comap_jax.rollout.transcript import Transcript
 from comap_jax.training.step import TrainState, gradients_of
 from tests.bench import PROMPTING
@@ -272,6 +273,18 @@ def test_a_budget_of_real_steps_is_kept_though_each_episode_of_a_group_probes_it
     groups = Groups(actor, 2, "", True, True, 1, (), lambda **_: None)
     episodes = groups.within(budget, 6, enumerate("012" * 9), lambda jobs: bench.run(jobs, Endless))
     assert sum(episode.real_steps for episode in episodes) == pytest.approx(budget, rel=0.075)
+
+
+def test_a_decision_waits_for_the_game_once_however_many_actions_it_probes(bench, prompts, monkeypatch):
+    async def counted(self, function, *args, steps=1):
+        waits.append(steps)
+        return await call(self, function, *args, steps=steps)
+
+    waits, call = [], Slot.call
+    monkeypatch.setattr(Slot, "call", counted)
+    (episode,) = labelled(bench, prompts, Hidden, "0", 1)
+    assert waits[1:] == [len(Hidden.actions)] * len(episode.steps)  # The first is the reset.
+    assert episode.real_steps == sum(waits[1:])
 
 
 def test_with_no_probes_the_world_model_is_asked_and_the_game_is_not(bench, prompts):
