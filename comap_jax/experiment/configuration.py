@@ -26,7 +26,7 @@ CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.
 
 _METHOD, _PRETRAINED, _SCRATCH = (CONFIGS / "base" / f"{name}.gin" for name in ("comap", "pretrained", "from_scratch"))
 #: The packaged configs for a model from scratch, and the settings that they lend a pretrained one: a game and a budget.
-_FROM_SCRATCH = re.compile(r"from_scratch|quickstart|smoke|\w+_tiny")
+_FROM_SCRATCH = re.compile(r"from_scratch|hint|quickstart|smoke|\w+_tiny")
 _LENT = re.compile(
     r"(Env|Evaluation|Run|Mesh)\.\w+|Rounds\.(count|steps|tasks|group_size|real_steps|max_steps|replay)"
     r"|Warmup\.(demonstrations|reflection_episodes|replay|split)"

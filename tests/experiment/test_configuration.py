@@ -144,3 +144,13 @@ def test_a_stored_run_keeps_its_own_value_of_what_is_now_a_constant(tmp_path):
 def test_naming_a_preset_selects_the_recipe_for_a_model_from_scratch(tmp_path):
     (mine := tmp_path / "mine.gin").write_text("Model.preset = 'mini'\n")
     assert configuration.load([str(mine)], []) == configuration.load(["base/from_scratch", str(mine)], [])
+
+
+@pytest.mark.parametrize("overlay", ["self_distillation", "methods/proplay"])
+def test_an_overlay_that_teaches_the_hint_keeps_the_warm_up_of_an_earlier_one(overlay):
+    def weights(*configs):
+        return {term.name: term.weight for term in configuration.load(configs, [])[0].warmup.terms if term.weight}
+
+    assert weights("sokoban_tiny", overlay) == weights("sokoban_tiny") | {"hinted_next_state": 0.2}
+    assert weights("sokoban_tiny", "paper", overlay) == weights("sokoban_tiny", "paper")
+    assert weights("helpdesk_smollm2", overlay) == weights("helpdesk_smollm2")

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from comap_jax.envs.protocol import NOTHING_HAPPENS, Environment, Immutable, Language, Observation
 from comap_jax.envs.shared import checks
-from comap_jax.errors import UserError
 
 TREATMENTS = {
     "sand": "sanded",
@@ -30,8 +29,7 @@ _TASKS_A_WORKSHOP = 64
 
 
 def build(workshop: int = 0, materials: bool = False) -> Environment:
-    if type(workshop) is not int:
-        raise UserError(f"workshop must be a whole number, which draws its recipes, not {workshop!r}.")
+    checks.whole_number("workshop, which draws its recipes,", workshop, 0)
     checks.flag("workshop's materials", materials)
     return Workshop(workshop, materials)
 
