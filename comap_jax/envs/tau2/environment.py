@@ -12,6 +12,7 @@ from comap_jax.envs.tau2.domain import Domain, find
 from comap_jax.envs.tau2.expert import next_action
 from comap_jax.envs.tau2.language import DONE, MALFORMED, SAY, Tau2Language
 from comap_jax.envs.tau2.scoring import score
+from comap_jax.errors import UserError
 
 _GREETING = "Hi! How can I help you today?"
 _OVER = "The conversation is over."
@@ -25,7 +26,8 @@ def build(
     seed: int = 0,
 ) -> Environment:
     found, user = find(domain, data_dir), chat.require(user, "user")
-    checks.whole_number("tau2's seed", seed, 0)
+    if not isinstance(seed, int):
+        raise UserError(f"tau2's seed must be a whole number, not {seed!r}.")
     return Tau2(found, Customer(user, found, seed), user if judge is None else chat.require(judge, "judge"))
 
 

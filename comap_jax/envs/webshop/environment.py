@@ -36,9 +36,13 @@ def build(
     announce_refusals: bool = False,
     cache_dir: str | None = None,
 ) -> Environment:
-    checks.among("webshop", "catalogue", catalogue, EDITIONS)
-    checks.among("webshop", "observation_mode", observation_mode, pages.MODES)
-    checks.flag("webshop's announce_refusals", announce_refusals)
+    for name, value, allowed in (
+        ("catalogue", catalogue, tuple(EDITIONS)),
+        ("observation_mode", observation_mode, tuple(pages.MODES)),
+        ("announce_refusals", announce_refusals, (False, True)),
+    ):
+        if value not in allowed:
+            raise UserError(f"webshop's {name} must be {' or '.join(map(repr, allowed))}, not {value!r}.")
     needs.packages("webshop", "spacy", "tantivy")
     if importlib.util.find_spec(reward.TAGGER) is None:
         raise UserError(f"WebShop's reward needs {reward.TAGGER}. Run: python -m spacy download {reward.TAGGER}")

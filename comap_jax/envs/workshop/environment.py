@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from comap_jax.envs.protocol import NOTHING_HAPPENS, Environment, Immutable, Language, Observation
 from comap_jax.envs.shared import checks
+from comap_jax.errors import UserError
 
 TREATMENTS = {
     "sand": "sanded",
@@ -29,7 +30,8 @@ _TASKS_A_WORKSHOP = 64
 
 
 def build(workshop: int = 0, materials: bool = False) -> Environment:
-    checks.whole_number("workshop, which draws its recipes,", workshop, 0)
+    if type(workshop) is not int:
+        raise UserError(f"workshop must be a whole number, which draws its recipes, not {workshop!r}.")
     checks.flag("workshop's materials", materials)
     return Workshop(workshop, materials)
 
