@@ -76,7 +76,9 @@ def side_by_side(workload: Workload, peers: Sequence[str], tunix: str) -> tuple[
         )
     rate = max(rate, peak.flops_per_second())
     result = {name: seconds[peer][phase] / ours[phase] for name, (phase, peer) in RATIOS.items() if peer in seconds}
-    for phase, flops in flops_per_decision(workload, Architecture(**shape)).items():
+    least = flops_per_decision(workload, Architecture(**shape))
+    assert least["collect"] <= ours.pop("sampled_flops"), "The samplers did less than the limit counts: it is no bound."
+    for phase, flops in least.items():
         result |= {f"{phase}_gflop_per_decision": flops / 1e9, f"{phase}_share_of_limit": flops / rate / ours[phase]}
     return result | {"peak_gflops": rate / 1e9, "peak_memory_mb": ours.pop("peak_memory_mb")}, seconds
 

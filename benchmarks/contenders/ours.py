@@ -26,6 +26,7 @@ from comap_jax.envs.protocol import told
 from comap_jax.experiment.sections import Env, Evaluation
 from comap_jax.experiment.settings import Experiment
 from comap_jax.models.config import PRESETS, Lora
+from comap_jax.models.roles import POLICY, ROLES
 from comap_jax.models.tokenizer import Tokenizer
 from comap_jax.objectives import advantages
 from comap_jax.objectives.objective import Objective
@@ -102,21 +103,22 @@ def measure(workload: Workload, foresight: bool = True, train: bool = True, slot
     experiment, watch = experiment_of(workload, foresight, slots or workload.episodes, env), Stopwatch()
     tokenizer, mesh = numbered_words(49152 if experiment.model.pretrained else 512), experiment.mesh.build()
     prompts, backbone = Prompts(experiment.prompting, tokenizer, told("")), Backbone(experiment.model, tokenizer, mesh)
-    weights = backbone.initial_weights(0)
+    # With one set of weights the roles would share a cache, and the world model would have no history to read.
+    weights = dict.fromkeys(ROLES, backbone.initial_weights(0)[POLICY])
 
     stops, tokenizer.stops = tokenizer.stops, frozenset()  # Every length is forced.
     with RolloutContext(experiment, functools.partial(Scripted, workload)) as context:
         actor = dataclasses.replace(context.actor(prompts), predict_actions=False)
 
-        def play(count: int, steps: int) -> list[Episode]:
-            run = dataclasses.replace(actor, max_steps=steps).play
-            jobs = [functools.partial(run, task=str(index), seed=str(index)) for index in range(count)]
-            return context.scheduler(backbone, weights).run(jobs)
+        def play(count: int, steps: int) -> tuple[list[Episode], float]:
+            run, scheduler = dataclasses.replace(actor, max_steps=steps).play, context.scheduler(backbone, weights)
+            played = scheduler.run([functools.partial(run, task=str(index), seed=str(index)) for index in range(count)])
+            return played, sum(sampler.flops for sampler in set(scheduler.samplers.values())) / (count * steps)
 
         with watch.time("collect_warm_up"):
             play(workload.group, 1)
         with watch.time("collect", workload.episodes * workload.decisions):
-            episodes = play(workload.episodes, workload.decisions)
+            episodes, flops = play(workload.episodes, workload.decisions)
     assert all(len(step.draft.ids) == workload.draft for episode in episodes for step in episode.steps)
 
     tokenizer.stops = stops
@@ -133,6 +135,7 @@ def measure(workload: Workload, foresight: bool = True, train: bool = True, slot
                 state, metrics = trainer.step(state, backbone.frozen, batch, 1e-5, 0)
             assert metrics["skipped"] == 0
     return watch | {
+        "sampled_flops": flops,
         "peak_memory_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
         "architecture": dataclasses.asdict(backbone.model.shape),
     }
