@@ -52,6 +52,8 @@ class Backbone:
         native = "float32" if platform == "cpu" else "bfloat16"
         dtype = jnp.dtype(native if settings.dtype == "auto" else settings.dtype)
         attention, paged = (trials.chosen(settings.attention, use, platform, shape, dtype) for use in trials.USES)
+        if attention == "cpu" and mesh.size > 1:  # XLA cannot share that kernel out among devices.
+            attention = "blocks"
         scan = platform != "cpu" if settings.scan is None else settings.scan
         deep = settings.scan is None and shape.layers > _MOST_UNROLLED_LAYERS
         execution = Execution(scan or deep, settings.rematerialise, attention, mesh)
@@ -69,11 +71,8 @@ class Backbone:
         #: The trainable variables as a sampler holds them.
         self.sampling_shapes = self._narrowed(self.shapes)
 
-        # On CPU the adapters' small products are slow, and memory is cheap.
-        self._merges = platform == "cpu" and dtype == jnp.float32
         self.sampling_model = self.model.clone(
-            lora=None if self._merges else settings.lora,
-            execution=Execution(scan, attention=paged, mesh=self.sampling_mesh),
+            execution=Execution(scan or paged == "cpu", attention=paged, mesh=self.sampling_mesh)
         )
 
     def of(self, role: str) -> "Backbone":
@@ -144,13 +143,15 @@ class Backbone:
 
     def for_sampling(self, weights: Weights) -> dict[str, Variables]:
         """Each role's variables for `sampling_model`, from weights that this host holds whole."""
-        weights, roles, scan = sharding.place(weights, self.sampling_mesh), {}, self.sampling_model.execution.scan
-        for role, own in weights.items():
-            roles[role] = variables = self._frozen_for_sampling | own
-            if self.model.execution.platform == "cpu":
-                adapters = variables.pop("lora")["layers"] if self._merges and self.model.lora else {}
-                layers = _laid_out(variables["params"]["layers"], adapters, self.model.lora, scan)
-                variables["params"] = variables["params"] | {"layers": layers}
+
+        def laid_out(variables: Variables) -> Variables:
+            if self.sampling_model.execution.scan or "params" not in variables:
+                return variables
+            params = variables["params"]
+            return variables | {"params": params | {"layers": jax.jit(qwen3.unstacked)(params["layers"])}}
+
+        frozen, weights = laid_out(self._frozen_for_sampling), sharding.place(weights, self.sampling_mesh)
+        roles = {role: frozen | laid_out(own) for role, own in weights.items()}
         return {role: weights_of(role, roles) for role in (*ROLES, *roles)}
 
     def _narrowed(self, shapes: Variables) -> Variables:
@@ -225,9 +226,3 @@ def backbone_of(
         return policy
     world = Backbone(of_world, tokenizer, mesh, shape_of(of_world, tokenizer), sampled_on=policy.sampling_mesh)
     return _Pair(policy, world)
-
-
-@functools.partial(jax.jit, static_argnums=(2, 3))
-def _laid_out(layers: Variables, adapters: Variables, lora: Lora | None, scan: bool) -> Variables:
-    layers, adapters = (own if scan else qwen3.unstacked(own) for own in (layers, adapters))
-    return qwen3.merged(layers, adapters, lora) if lora else layers

@@ -1,5 +1,6 @@
 """Tries, on the real devices, what a long run depends on: the bucket, the game, the kernel, the weights, a restore."""
 
+import functools
 import time
 import uuid
 from collections.abc import Callable
@@ -93,8 +94,11 @@ class SelfCheck:
         name, length = model.execution.attention, self._experiment.packing.row_length
         if name == "blocks":
             return "skipped, since this run uses the reference itself"
-        attend = attention.kernel(name).tree_attention
-        error = max(self._hosts.each(lambda: [trials.tree_error(attend, model.shape, model.dtype, length)]))
+        if model.execution.native:
+            trial = functools.partial(trials.layer_error, name)
+        else:
+            trial = functools.partial(trials.tree_error, attention.kernel(name).tree_attention)
+        error = max(self._hosts.each(lambda: [trial(model.shape, model.dtype, length)]))
         if not error < trials.TOLERANCE:
             raise UserError(f'The {name} kernel is off by {error:.1%}. Set Model.attention = "blocks", and report it.')
         return f"{name} is within {error:.2%} of the reference, in values and gradients"

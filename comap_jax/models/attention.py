@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 from comap_jax.distributed import sharding
 from comap_jax.models import kernels
 from comap_jax.models.execution import Execution
-from comap_jax.models.kernels import Ends, Keys, Queries
+from comap_jax.models.kernels import Ends, Keys, Queries, cpu
 
 
 class Attention(Protocol):
@@ -26,6 +26,10 @@ class Attention(Protocol):
     def __call__(
         self, queries: Queries, keys: Keys, values: Keys, cache: Any, layer: Array, execution: Execution
     ) -> tuple[Queries, Any]: ...
+
+    def through(self, stack: cpu.Stack, x: Array, cache: Any, execution: Execution) -> tuple[Array, Any]:
+        """The result of a CPU's kernel for all the layers."""
+        ...
 
 
 def kernel(name: str) -> Any:
@@ -54,3 +58,6 @@ class TreeAttention:
             specs = (heads.spec, heads.spec, heads.spec, rows.spec)
             attend = jax.shard_map(attend, mesh=mesh, in_specs=specs, out_specs=heads.spec, check_vma=False)
         return attend(queries, keys, values, self.ends), None
+
+    def through(self, stack: cpu.Stack, x: Array, cache: None, execution: Execution) -> tuple[Array, None]:
+        return stack.over_trees(x, self.ends, keeps=execution.rematerialise != "layers"), None

@@ -30,8 +30,8 @@ class Execution:
 
     @property
     def native(self) -> bool:
-        """Whether products and the cache go through `kernels.cpu` too. XLA cannot share those out among devices."""
-        return self.attention == "cpu" and (self.mesh is None or self.mesh.size == 1)
+        """Whether the layers and the logits go through `kernels.cpu`. Then `scan` has no effect."""
+        return self.attention == "cpu"
 
     def constrain(self, array: jax.Array, name: str) -> jax.Array:
         return sharding.constrain(array, name, self.mesh)

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from comap_jax.models import rope
 from comap_jax.models.attention import Attention, TreeAttention
@@ -24,14 +24,15 @@ from comap_jax.models.kernels import COSTLY, cpu
 
 Variables = dict[str, Any]
 Hidden = Float[Array, "*batch width"]
+Mask = Bool[Array, "batch length"]
 
 
 def _linear(
-    x: Float[Array, "*batch inputs"], weight: Float[Array, "outputs inputs"], dtype: DTypeLike, native: bool
+    x: Float[Array, "*batch inputs"], weight: Float[Array, "outputs inputs"], dtype: DTypeLike, native: bool = False
 ) -> Array:
     rows, weight = x.reshape(-1, x.shape[-1]), weight.astype(x.dtype)
     if native:
-        return cpu.linear(x, weight)
+        return cpu.linear(rows, weight).reshape(*x.shape[:-1], -1)
 
     def plainly() -> Array:
         return jnp.matmul(rows, weight.T, preferred_element_type=dtype)
@@ -46,9 +47,9 @@ def _linear(
     return y.reshape(*x.shape[:-1], -1)
 
 
-def _dropout(x: Array, rate: float, key: Array) -> Array:
+def _dropout(x: Array, rate: float, seed: Array) -> Array:
     """Hashes each element's index. `nn.Dropout`'s generator costs more than the adapter, to run and to compile."""
-    first, second = jax.random.key_data(key)[:2]
+    first, second = seed
     bits = jnp.arange(x[..., 0].size, dtype=jnp.uint32).reshape(*x.shape[:-1], 1) ^ first
     for addend in (second, jnp.arange(x.shape[-1], dtype=jnp.uint32), first):
         bits = (bits + addend) * jnp.uint32(0x9E3779B1)
@@ -63,15 +64,14 @@ class Projection(nn.Module):
     lora: Lora | None
     bias: bool = False
     initial_variance: float = 1.0
-    native: bool = False
 
     @nn.compact
     def __call__(
-        self, x: Float[Array, "batch length inputs"], ranks: Array | None
+        self, x: Float[Array, "batch length inputs"], ranks: Array | None, seed: Array | None
     ) -> Float[Array, "batch length features"]:
         initial_kernel = nn.initializers.variance_scaling(self.initial_variance, "fan_in", "normal", -1, -2)
         kernel = self.param("kernel", initial_kernel, (self.features, x.shape[-1]))
-        y = _linear(x, kernel, x.dtype, self.native)
+        y = _linear(x, kernel, x.dtype)
         if self.bias:
             y += self.param("bias", nn.initializers.zeros, (self.features,)).astype(x.dtype)
         if self.lora is None:
@@ -83,12 +83,12 @@ class Projection(nn.Module):
 
         a = self.variable("lora", "a", initial_a).value
         b = self.variable("lora", "b", jnp.zeros, (rank, self.features)).value
-        if self.lora.dropout and self.has_rng("dropout"):
-            x = _dropout(x, self.lora.dropout, self.make_rng("dropout"))
-        low = checkpoint_name(_linear(x, a.T, x.dtype, self.native), COSTLY) * (self.lora.alpha / rank)
+        if seed is not None:
+            x = _dropout(x, self.lora.dropout, seed)
+        low = checkpoint_name(_linear(x, a.T, x.dtype), COSTLY) * (self.lora.alpha / rank)
         if ranks is not None:
             low *= ranks[:, None].astype(x.dtype)
-        return y + _linear(low, b.T, x.dtype, self.native)
+        return y + _linear(low, b.T, x.dtype)
 
 
 def _rotation(positions: Int[Array, "batch length"], shape: Architecture) -> tuple[Array, Array]:
@@ -111,13 +111,15 @@ _gated = jax.checkpoint(lambda gate, up: nn.silu(gate) * up, prevent_cse=False)
 
 
 class Layer(nn.Module):
+    """`kernels/cpu/layer.h` computes the same, and a change here is a change there."""
+
     shape: Architecture
     lora: Lora | None
     execution: Execution
 
     @nn.compact
     def __call__(
-        self, x: Hidden, cache: Any, index: Array, attention: Attention, rotation: tuple[Array, Array]
+        self, x: Hidden, cache: Any, index: Array, seeds: Variables, attention: Attention, rotation: tuple[Array, Array]
     ) -> tuple[Hidden, Any]:
         shape, constrain, (batch, length, _) = self.shape, self.execution.constrain, x.shape
 
@@ -125,8 +127,8 @@ class Layer(nn.Module):
             return _LeanNorm(shape.norm_epsilon, dtype=x.dtype, name=name)(y)
 
         def project(name: str, y: Array, features: int, layout: str = "features", **options: Any) -> Array:
-            projection = Projection(features, self.lora, native=self.execution.native, name=name, **options)
-            return checkpoint_name(constrain(projection(y, attention.ranks), layout), COSTLY)
+            y = Projection(features, self.lora, name=name, **options)(y, attention.ranks, seeds.get(name))
+            return checkpoint_name(constrain(y, layout), COSTLY)
 
         def write_back(name: str, y: Array) -> Array:
             # Small at first, so that a token stays legible to later layers. From scratch, that speeds learning.
@@ -172,25 +174,32 @@ class Layers(nn.Module):
     execution: Execution
 
     @nn.compact
-    def __call__(self, x: Hidden, attention: Attention, cache: Any) -> tuple[Hidden, Any]:
+    def __call__(self, x: Hidden, live: Mask, wanted: Mask, attention: Attention, cache: Any) -> tuple[Hidden, Any]:
         count, execution = self.shape.layers, self.execution
         layer = Layer(self.shape, self.lora, execution, parent=None)
         rotation = _rotation(attention.positions, self.shape)
         if self.is_initializing():
             keys = jax.random.split(self.make_rng("params"), count)
-            initial = jax.vmap(lambda key: layer.init(key, x, cache, 0, attention, rotation))(keys)
+            initial = jax.vmap(lambda key: layer.init(key, x, cache, 0, {}, attention, rotation))(keys)
             for collection, tree in initial.items():
                 for name, variables in tree.items():
                     self.put_variable(collection, name, variables)
 
+        seeds: Variables = {}
+        if self.lora and self.lora.dropout and self.has_rng("dropout"):
+            names = sorted(self.variables["lora"])
+            seeds = dict(zip(names, jax.random.bits(self.make_rng("dropout"), (len(names), count, 2)), strict=True))
+        if execution.native:
+            stack = cpu.Stack(self.shape, self.lora, self.variables, seeds, attention.ranks, live, wanted, rotation)
+            return attention.through(stack, x, cache, execution)
+
         def apply(carried: tuple[Hidden, Any], own: tuple[Array, Variables, Any]) -> tuple[Any, None]:
-            index, variables, rngs = own
-            return layer.apply(variables, *carried, index, attention, rotation, rngs=rngs), None
+            index, variables, seeds = own
+            return layer.apply(variables, *carried, index, seeds, attention, rotation), None
 
         if policy := REMATERIALISATION[execution.rematerialise]:
             apply = jax.checkpoint(apply, policy=policy, prevent_cse=not execution.scan)
-        rngs = {"dropout": jax.random.split(self.make_rng("dropout"), count)} if self.has_rng("dropout") else {}
-        stacked = (jnp.arange(count), dict(self.variables), rngs)
+        stacked = (jnp.arange(count), dict(self.variables), seeds)
         if execution.scan:
             return jax.lax.scan(apply, (x, cache), stacked)[0]
         apply, apart = jax.jit(apply), list(map(unstacked, stacked))
@@ -219,12 +228,15 @@ class Qwen3(nn.Module):
         self.final_norm = nn.RMSNorm(shape.norm_epsilon, dtype=self.dtype, scale_init=initial_scale)
 
     def __call__(
-        self, tokens: Int[Array, "batch length"], attention: Attention, cache: Any = None
+        self, tokens: Int[Array, "batch length"], attention: Attention, cache: Any = None, wanted: Mask | bool = True
     ) -> tuple[Hidden, Any]:
-        """The final hidden states, and the updated cache. Padding is the token -1, and its states are zero."""
+        """The final hidden states, and the updated cache. Padding is the token -1.
+
+        The states of padding and of tokens that are not `wanted` mean nothing.
+        """
         x = jnp.where(tokens[..., None] < 0, 0, jnp.take(self.embedding, tokens, axis=0))
         x = self.execution.constrain(x.astype(self.dtype), "rows")
-        x, cache = self.layers(x, attention, cache)
+        x, cache = self.layers(x, tokens >= 0, (tokens >= 0) & wanted, attention, cache)
         return self.final_norm(x), cache
 
     def logits(self, tokens: Int[Array, "batch length"]) -> Float[Array, "batch length vocabulary"]:
@@ -248,13 +260,13 @@ def token_logits(
 
 
 def merged(layers: Variables, adapters: Variables, lora: Lora) -> Variables:
-    """Layers, stacked or not, with their adapters added in. In less than float32, much of an adapter rounds away."""
+    """Layers with their adapters added in. In less than float32, much of an adapter rounds away."""
 
     def added(kernel: Array, a: Array, b: Array) -> Array:
         return kernel + (b.mT * (lora.alpha / lora.rank)) @ a.mT
 
     return layers | {
-        name: layers[name] | {"kernel": jax.tree.map(added, layers[name]["kernel"], adapter["a"], adapter["b"])}
+        name: layers[name] | {"kernel": added(layers[name]["kernel"], adapter["a"], adapter["b"])}
         for name, adapter in adapters.items()
     }
 

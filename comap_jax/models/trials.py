@@ -1,5 +1,6 @@
 """Chooses attention kernels, by trying each against plain JAX on the chips that will run it."""
 
+import dataclasses
 import functools
 import logging
 from collections.abc import Callable
@@ -11,26 +12,46 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from comap_jax.errors import UserError
-from comap_jax.models.attention import kernel
+from comap_jax.models.attention import TreeAttention, kernel
 from comap_jax.models.config import Architecture
+from comap_jax.models.execution import Execution
 from comap_jax.models.kernels import Queries, blocks, cpu
+from comap_jax.models.qwen3 import Layers
 
 #: The relative error that bfloat16 may leave.
 TOLERANCE = 0.03
 _PAGE = 128
 
 
+def _trees(length: int) -> jax.Array:
+    index = np.arange(length)
+    return jnp.where(index % 32 < 16, (index // (length // 2) + 1) * (length // 2), index // 32 * 32 + 32)[None]
+
+
 def tree_error(attend: Callable[..., Queries], shape: Architecture, dtype: DTypeLike, length: int) -> float:
     """Of the output and its gradients, on two trunks with branches."""
-    index, sizes = np.arange(length), (length * shape.heads // shape.kv_heads, length, length)
-    ends = np.where(index % 32 < 16, (index // (length // 2) + 1) * (length // 2), index // 32 * 32 + 32)[None]
+    sizes = length * shape.heads // shape.kv_heads, length, length
 
     def results(attend: Callable[..., Queries], *inputs: jax.Array) -> list[jax.Array]:
-        output, pull_back = jax.vjp(lambda *arrays: attend(*arrays, jnp.asarray(ends)), *inputs)
+        output, pull_back = jax.vjp(lambda *arrays: attend(*arrays, _trees(length)), *inputs)
         return [output, *pull_back(inputs[0])]
 
     shapes = [(1, shape.kv_heads, size, shape.head_dim) for size in sizes]
     return _error(results, attend, blocks.tree_attention, shapes, dtype)
+
+
+def layer_error(name: str, shape: Architecture, dtype: DTypeLike, length: int) -> float:
+    """Likewise, but of what a whole layer adds, since a CPU has no smaller kernel."""
+    one, attention = dataclasses.replace(shape, layers=1), TreeAttention(jnp.arange(length)[None], _trees(length))
+    ours, plain = (Layers(one, None, Execution(attention=it)) for it in (name, "blocks"))
+    rest = *jnp.ones((2, 1, length), bool), attention, None
+
+    def results(layers: Layers, x: jax.Array) -> list[jax.Array]:
+        variables = plain.init(jax.random.key(0), x, *rest)
+        added, pull_back = jax.vjp(lambda x: layers.apply(variables, x, *rest)[0] - x, x)
+        return [added, *pull_back(x)]
+
+    return _error(results, ours, plain, [(1, length, shape.width)], dtype)
 
 
 def paged_error(attend: Callable[..., Queries], shape: Architecture, dtype: DTypeLike, length: int) -> float:
@@ -59,12 +80,12 @@ USES = {"tree_attention": tree_error, "paged_attention": paged_error}
 
 def chosen(wanted: str, use: str, platform: str, shape: Architecture, dtype: DTypeLike) -> str:
     """The module of `kernels` for one of the `USES`. Chips that are only planned for are taken on trust."""
-    if platform == "cpu" and wanted == "auto":
-        return "blocks" if cpu.fault(shape, dtype) else "cpu"
     if wanted == "cpu" and (fault := cpu.fault(shape, dtype) if platform == "cpu" else f"this is a {platform.upper()}"):
         raise UserError(f'The kernels of Model.attention = "cpu" cannot be used: {fault}. Set it to "auto".')
+    if platform == "cpu" and wanted in ("auto", "cpu"):
+        return "blocks" if shape.experts or cpu.fault(shape, dtype) else "cpu"
     name = wanted if wanted != "auto" else "pallas" if platform == "tpu" else "cudnn"
-    if name in ("blocks", "cpu") or platform == "cpu" or platform != jax.default_backend():
+    if name == "blocks" or platform == "cpu" or platform != jax.default_backend():
         return name
     return _tried(name, use, shape, np.dtype(dtype))
 

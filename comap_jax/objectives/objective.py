@@ -127,10 +127,12 @@ def summed_losses(
     sampler's, from rounding or from lag, is corrected for.
     """
     exact = any(term.needs_exact_probabilities for term in terms)
-    hidden = _read(model, backbone | weights, rows.trees, {} if exact else {"dropout": dropout_key})
+    sources = jnp.concatenate([rows.targets[term.name].source for term in terms], axis=1)
+    read = functools.partial(_read, model, rows.trees, sources)
+    hidden = read(backbone | weights, {} if exact else {"dropout": dropout_key})
     student = {"hidden": hidden, "head": weights["head"], **_table(model, weights)}
     frozen = _table(model, backbone)
-    old = behaviour and frozen | _as_it_was(model, backbone, behaviour, weights, hidden, rows.trees)
+    old = behaviour and frozen | _as_it_was(model, backbone, behaviour, weights, hidden, read)
 
     losses = {}
     for term in terms:
@@ -138,9 +140,10 @@ def summed_losses(
         count = jnp.count_nonzero(targets.weight, axis=1).max()
         teacher = student
         if term.name in rows.teachers:
-            read = functools.partial(_read, model, backbone | teachers[term.name], rows.teachers[term.name], {})
+            trees, variables = rows.teachers[term.name], backbone | teachers[term.name]
+            taught = functools.partial(_read, model, trees, targets.teacher_source, variables, {})
             with jax.named_scope(f"teacher.{term.name}"):
-                teacher = {"hidden": jax.lax.cond(count > 0, read, lambda: jnp.zeros_like(hidden))}
+                teacher = {"hidden": jax.lax.cond(count > 0, taught, lambda: jnp.zeros_like(hidden))}
             teacher |= _table(model, teachers[term.name])
         chunks, fixed = -(-count // CHUNK), jax.lax.stop_gradient(frozen | student)
         gaps = {}
@@ -159,17 +162,19 @@ def summed_losses(
     return losses
 
 
-def _as_it_was(model: qwen3.Qwen3, backbone: Any, old: Any, new: Any, hidden: qwen3.Hidden, trees: Trees) -> Any:
+def _as_it_was(model: qwen3.Qwen3, backbone: Any, old: Any, new: Any, hidden: qwen3.Hidden, read: Any) -> Any:
     """Until the weights move, the student's own pass serves. A second would round otherwise, and clip at once."""
     new, hidden = jax.lax.stop_gradient((new, hidden))
     moved = ~jnp.stack(jax.tree.leaves(jax.tree.map(jnp.array_equal, old, new))).all()
     with jax.named_scope("behaviour"):
-        hidden = jax.lax.cond(moved, lambda: _read(model, backbone | old, trees, {}), lambda: hidden)
+        hidden = jax.lax.cond(moved, lambda: read(backbone | old, {}), lambda: hidden)
     return {"hidden": hidden, **_table(model, old)}
 
 
-def _read(model: qwen3.Qwen3, variables: qwen3.Variables, trees: Trees, rngs: dict[str, Array]) -> qwen3.Hidden:
-    return model.apply(variables, trees.tokens, TreeAttention(trees.positions, trees.ends), rngs=rngs)[0]
+def _read(model: qwen3.Qwen3, trees: Trees, sources: Array, variables: qwen3.Variables, rngs: Any) -> qwen3.Hidden:
+    """Only the states at `sources` mean anything."""
+    wanted = jnp.put_along_axis(jnp.zeros(trees.tokens.shape, bool), sources, True, axis=1, inplace=False)
+    return model.apply(variables, trees.tokens, TreeAttention(trees.positions, trees.ends), None, wanted, rngs=rngs)[0]
 
 
 def _table(model: qwen3.Qwen3, variables: qwen3.Variables) -> dict[str, Array]:

@@ -81,13 +81,15 @@ def page_size(execution: Execution) -> int:
 
 def empty_cache(model: Qwen3, pages: int) -> Cache:
     shape, size = model.shape, page_size(model.execution)
-
-    def zeros(*inner: int) -> Array:
-        return jnp.zeros((shape.layers, pages, *inner), model.dtype)
-
-    if _is_by_head(model.execution):
-        return ByHead(zeros(shape.kv_heads, shape.head_dim, size), zeros(shape.kv_heads, size, shape.head_dim))
-    return ByToken(*(zeros(size, shape.kv_heads * shape.head_dim) for _ in ByToken._fields))
+    if not _is_by_head(model.execution):
+        rows = shape.layers, pages, size, shape.kv_heads * shape.head_dim
+        return ByToken(jnp.zeros(rows, model.dtype), jnp.zeros(rows, model.dtype))
+    keys, values = (
+        (shape.layers, pages, shape.kv_heads, *it) for it in ((shape.head_dim, size), (size, shape.head_dim))
+    )
+    if model.execution.native:
+        return ByHead(*cpu.unwritten(keys, values))
+    return ByHead(jnp.zeros(keys, model.dtype), jnp.zeros(values, model.dtype))
 
 
 def copy_pages(cache: Cache, pairs: Int[Array, "most source_copy"], count: Int[Array, ""]) -> Cache:
@@ -123,12 +125,12 @@ class CachedAttention:
     def __call__(
         self, queries: Queries, keys: Keys, values: Keys, cache: Cache, layer: Array, execution: Execution
     ) -> tuple[Queries, Cache]:
-        if execution.native:
-            output, stored = cpu.paged_attention(queries, keys, values, cache, layer, self.pages, self.positions)
-            return output, ByHead(*stored)
         size, length = cache.page_size, self.positions.shape[1]
         own = jnp.take_along_axis(self.pages, self.positions // size, axis=1, mode="clip")
         places = (layer, jnp.where(self.positions < 0, cache.keys.shape[1], own), self.positions % size)
         cache = cache.write(places, keys, values, execution)
         reach = jnp.repeat(self.positions, queries.shape[2] // length if length > 1 else 1, axis=1)
         return cache.attend(layer, queries, self.pages, reach, execution), cache
+
+    def through(self, stack: cpu.Stack, x: Array, cache: Cache, execution: Execution) -> tuple[Array, Cache]:
+        return stack.over_pages(x, self.pages, self.positions, cache)

@@ -72,24 +72,26 @@ def programs(model: qwen3.Qwen3, pages: int, adapters: int) -> Programs:
     return Programs(jax.jit(allocate, out_shardings=where), read, write, burst, copy)
 
 
-def _forward(model: qwen3.Qwen3, adapters: int, variables: qwen3.Variables, cache: Cache, lanes: Lanes) -> Any:
+def _forward(
+    model: qwen3.Qwen3, adapters: int, variables: qwen3.Variables, cache: Cache, lanes: Lanes, writes: bool
+) -> Any:
     offsets, ranks = jnp.arange(lanes.width), None
     positions = jnp.where(offsets < lanes.whole[:, [COUNT]], lanes.whole[:, [START]] + offsets, -1)
     if model.lora and adapters > 1:
         ranks = jnp.arange(model.lora.rank) * adapters // model.lora.rank == lanes.whole[:, [ADAPTER]]
     tokens = jnp.where(positions < 0, -1, lanes.whole[:, TOKENS : TOKENS + lanes.width])
-    return model.bind(variables)(tokens, CachedAttention(jnp.asarray(lanes.pages), positions, ranks), cache)
+    return model.bind(variables)(tokens, CachedAttention(jnp.asarray(lanes.pages), positions, ranks), cache, writes)
 
 
 def _read(model: qwen3.Qwen3, adapters: int, variables: qwen3.Variables, cache: Cache, lanes: Lanes) -> Cache:
-    return _forward(model, adapters, variables, cache, lanes)[1]
+    return _forward(model, adapters, variables, cache, lanes, writes=False)[1]
 
 
 def _write(
     model: qwen3.Qwen3, adapters: int, variables: qwen3.Variables, cache: Cache, lanes: Lanes
 ) -> tuple[Cache, Written]:
     """Each lane reads one token, and chooses the next."""
-    hidden, cache = _forward(model, adapters, variables, cache, lanes)
+    hidden, cache = _forward(model, adapters, variables, cache, lanes, writes=True)
     count, whole, real = len(hidden), jnp.asarray(lanes.whole), jnp.asarray(lanes.real)
     logits = qwen3.token_logits(hidden, qwen3.unembedding(variables), model.token_count, model.execution.native)[:, 0]
     tokens, log_probs = choose(logits, real[:, TEMPERATURE], real[:, TOP_P], real[:, UNIFORMS], whole[:, TOKENS + 1])

@@ -11,11 +11,10 @@ import scipy.special
 from comap_jax.models import trials
 from comap_jax.models.config import preset
 from comap_jax.models.execution import Execution
-from comap_jax.models.kernels import blocks, cpu, cudnn, pallas
+from comap_jax.models.kernels import blocks, cudnn, pallas
 from comap_jax.models.qwen3 import Qwen3, initial_variables
 from comap_jax.sampling.sampler import Sampler
 from tests.bench import BATCHING, assert_trees_close
-from tests.conftest import CPU_KERNELS, needs_a_compiler
 
 
 def random_forest(rng, length):
@@ -31,7 +30,6 @@ def random_forest(rng, length):
 
 KERNELS = {
     "blocks": blocks.tree_attention,
-    "cpu": cpu.tree_attention,
     "pallas": functools.partial(pallas.tree_attention, block=128),
     # Small blocks make several spans, the last one short.
     "pallas in spans": lambda *arrays: pallas.tree_attention(*arrays, block=arrays[-1].shape[1] // 12),
@@ -41,7 +39,7 @@ KERNELS = {
 
 
 @pytest.mark.parametrize("length", [50, pytest.param(320, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("kernel", [CPU_KERNELS if name == "cpu" else name for name in KERNELS])
+@pytest.mark.parametrize("kernel", KERNELS)
 def test_a_kernel_equals_dense_attention_in_values_and_gradients(kernel, length):
     rng = np.random.default_rng(length)
     ends, masks = map(np.stack, zip(*(random_forest(rng, length) for _ in range(3)), strict=True))
@@ -61,13 +59,12 @@ def test_a_kernel_equals_dense_attention_in_values_and_gradients(kernel, length)
     assert_trees_close(jax.jit(lambda: with_gradients(ours))(), jax.jit(lambda: with_gradients(dense))(), 1e-4)
 
 
-@pytest.mark.parametrize("kernel", ["blocks", CPU_KERNELS, "pallas"])
+@pytest.mark.parametrize("kernel", ["blocks", "pallas"])
 def test_a_block_that_no_query_sees_is_never_read(kernel):
     """Masking would not do: a NaN in a value survives its zero weight."""
     ends, ones = jnp.repeat(jnp.array([[128, 256]]), 128, axis=1), jnp.ones((1, 1, 256, 8))
     output = KERNELS[kernel](ones, ones, ones.at[:, :, :128].set(jnp.nan), ends)
-    first = 144 if kernel == "cpu" else 128  # Its blocks hold 24 queries, and one straddles the two trees.
-    np.testing.assert_allclose(output[:, :, first:], 1, atol=1e-6)
+    np.testing.assert_allclose(output[:, :, 128:], 1, atol=1e-6)
 
 
 @pytest.mark.parametrize("length", [1, 5])
@@ -129,21 +126,3 @@ def test_only_plain_xla_loops_over_pages_when_it_reads_and_decodes(bench, lowere
         else:
             text = lowered_for_a_gpu(plain, *arguments)
         assert kernel in text and (text.count("stablehlo.while") == fixed) == bool(kernel)
-
-
-@needs_a_compiler
-@pytest.mark.parametrize("sizes", [(1, 1, 1), (7, 33, 21), (16, 64, 200), (100, 1601, 40), (1000, 8, 50), (9, 900, 1)])
-def test_the_cpus_product_and_its_gradients_equal_numpys(sizes):
-    (count, inputs, outputs), rng = sizes, np.random.default_rng(0)
-    rows, weight, direction = (rng.standard_normal(it) for it in ((count, inputs), (outputs, inputs), (count, outputs)))
-    output, pull_back = jax.vjp(cpu.linear, rows.astype(np.float32), weight.astype(np.float32))
-    expected = rows @ weight.T, direction @ weight, direction.T @ rows
-    for ours, right in zip((output, *pull_back(direction.astype(np.float32))), expected, strict=True):
-        np.testing.assert_allclose(ours, right, atol=5e-4)
-
-
-@needs_a_compiler
-def test_the_cpus_product_takes_no_row_with_a_number_in_it_for_padding():
-    weight = np.random.default_rng(0).standard_normal((5, 19)).astype(np.float32)
-    for row in np.eye(19, dtype=np.float32):
-        np.testing.assert_array_equal(cpu.linear(np.stack([row, 0 * row]), weight), [weight @ row, np.zeros(5)])

@@ -3,7 +3,6 @@ import functools
 
 import jax
 import numpy as np
-import pytest
 
 from comap_jax import compilation
 from comap_jax.models import reading
@@ -12,7 +11,6 @@ from comap_jax.models.config import Lora, preset
 from comap_jax.models.execution import Execution
 from comap_jax.models.qwen3 import Qwen3, initial_variables
 from tests.bench import randomised
-from tests.conftest import CPU_KERNELS
 
 TOKENS = np.arange(40).reshape(2, 20)
 
@@ -33,18 +31,15 @@ def test_lora_starts_as_the_backbone_and_then_equals_merged_weights(bench):
     assert np.abs(of_adapted(variables, TOKENS, rngs={"dropout": jax.random.key(0)}) - logits).max() > 0.1
 
 
-@pytest.mark.parametrize("kernels", ["blocks", CPU_KERNELS])
-def test_elementwise_rematerialisation_gives_the_same_gradient_with_no_product_made_twice(kernels):
-    costly = "@comap_" if kernels == "cpu" else "stablehlo.dot_general"
+def test_elementwise_rematerialisation_gives_the_same_gradient_with_no_product_made_twice():
     model = Qwen3(dataclasses.replace(preset("mini"), vocabulary=64), lora=Lora(dropout=0.0))
     variables = jax.jit(functools.partial(initial_variables, model))(jax.random.key(1))
     adapters, counts, gradients = randomised(variables["lora"], 0), {}, {}
     for name in ("nothing", "elementwise", "layers"):
-        apply = functools.partial(model.clone(execution=Execution(True, name, kernels)).apply, method="logits")
+        apply = functools.partial(model.clone(execution=Execution(True, name)).apply, method="logits")
         gradient = jax.jit(jax.grad(lambda own, apply=apply: apply(variables | {"lora": own}, TOKENS).var()))
-        counts[name], gradients[name] = gradient.lower(adapters).as_text().count(costly), gradient(adapters)
-    again = 2 * (kernels == "blocks")  # Its attention's two.
-    assert counts["nothing"] + again == counts["elementwise"] < counts["layers"]
+        counts[name], gradients[name] = gradient.lower(adapters).as_text().count("dot_general"), gradient(adapters)
+    assert counts["nothing"] + 2 == counts["elementwise"] < counts["layers"]  # But for attention's two.
     same = functools.partial(np.testing.assert_allclose, rtol=1e-3, atol=1e-6)
     jax.tree.map(same, gradients["elementwise"], gradients["nothing"])
 

@@ -1,4 +1,4 @@
-"""Attention kernels. Each module has one for training and one for sampling.
+"""Attention kernels. Each module has one for training and one for sampling, and `cpu` has them inside whole layers.
 
 `tree_attention` reads rows that list trees of tokens depth first, so a token's descendants follow it in one run.
 `ends[k]` is where that run stops, and query q sees key k exactly when k <= q < ends[k]. A causal row has ends = length.

@@ -1,95 +1,131 @@
-// A matrix product that copies only its smaller operand. XLA's would copy all the weights for every token decoded.
+// Products that read the weights where they lie. XLA's would copy them all for every token decoded.
+//
+// A few tokens at a time are turned so that each is a column. Every sum then runs over whole vectors of tokens, and a
+// weight is one number that multiplies them all.
 #pragma once
 
-#include "tiles.h"
+#include <numeric>
 
-template <typename T>
+#include "team.h"
+
+// A block's width is a multiple of the first, whatever the processor, and at most the second.
+constexpr Index kFewestTokens = 16, kMostTokens = 48;
+
 struct Matrix {
-  T* data;
+  const float* data;
   Index rows, columns, down, across;
 
-  T& operator()(Index row, Index column) const { return data[row * down + column * across]; }
+  const float& operator()(Index row, Index column = 0) const { return data[row * down + column * across]; }
   Matrix transposed() const { return {data, columns, rows, across, down}; }
 };
 
-// `right` is copied into panels of a few columns. A task takes a block of the rows of `left`, where they lie.
-template <typename V, int kRows, int kVectors>
-inline void by_panels(ffi::ThreadPool& pool, Matrix<const float> left, Matrix<const float> right, Matrix<float> out) {
-  static constexpr Index kPanel = kVectors * sizeof(V) / sizeof(float), kDeepest = 768;
-  const Index depth = left.columns, panels = pieces(out.columns, kPanel), step = pieces(depth, pieces(depth, kDeepest));
-  float* packed = scratch<struct Panels>(panels * depth * kPanel);
-  in_parallel(pool, panels, 8 * depth * out.columns, [&](Index index) {
-    const Index first = index * kPanel, width = std::min(kPanel, out.columns - first);
-    auto row = [panel = packed + first * depth](Index k) { return panel + k * kPanel; };
-    if (width < kPanel) std::fill_n(row(0), depth * kPanel, 0.f);
-    if (right.across > 1) return transpose(width, depth, [=](Index j) { return &right(0, first + j); }, row);
-    for (Index k = 0; k < depth; ++k) copy(&right(k, first), width, row(k));
-  });
+// A row for each feature, and a column for each token.
+struct Columns {
+  float* data;
+  Index features, width;
 
-  const Index block = panels == 1 && left.across == 1 ? 24 : 48;
-  in_parallel(pool, pieces(out.rows, block), out.rows * depth * panels * kPanel, [&](Index index) {
-    const Index top = index * block, rows = std::min(block, out.rows - top), down = left.down, across = left.across;
-    float* all_sums = scratch<struct Sums>(panels * block * kPanel);
+  float* operator[](Index feature) const { return data + feature * width; }
+  Widest get(Index feature, Index token) const { return load<Widest>((*this)[feature] + token); }
+  void set(Index feature, Index token, Widest x) const { store((*this)[feature] + token, x); }
+  Columns part(Index first, Index count) const { return {(*this)[first], count, width}; }
+
+  template <typename Value>
+  void fill(Value value) const {
+    const Columns own = *this;
+    for (Index feature = 0; feature < own.features; ++feature)
+      for (Index token = 0; token < own.width; token += kWidest) own.set(feature, token, value(feature, token));
+  }
+  Columns add(Columns more) const {
+    fill([more, own = *this](Index f, Index t) { return own.get(f, t) + more.get(f, t); });
+    return *this;
+  }
+  template <typename Owner>
+  Columns another(Index count = 0) const {
+    return {scratch<Owner>((count ? count : features) * width), count ? count : features, width};
+  }
+};
+
+// One block of a list of tokens, each of which is a row of the kernel's arrays.
+struct Tokens {
+  const int32_t* rows;
+  Index first, count, width;
+
+  static Index blocks(Index tokens) { return pieces(tokens, kMostTokens); }
+  Tokens(const std::vector<int32_t>& all, Index block) {
+    auto start = [size = Index(all.size())](Index i) { return i * pieces(size, kFewestTokens) / blocks(size) * kFewestTokens; };
+    first = start(block), width = start(block + 1) - first;
+    rows = all.data() + first, count = std::min<Index>(width, all.size() - first);
+  }
+
+  Columns gather(const float* data, Columns x) const {
+    if (count < width) std::fill_n(x.data, x.features * width, 0.f);
+    transpose(count, x.features, [=, rows = rows](Index i) { return data + rows[i] * x.features; }, [=](Index j) { return x[j]; });
+    return x;
+  }
+  template <typename Owner>
+  Columns gather(const float* data, Index features) const {
+    return gather(data, {scratch<Owner>(features * width), features, width});
+  }
+  void scatter(Columns x, float* data) const {
+    transpose(x.features, count, [=](Index j) { return x[j]; }, [=, rows = rows](Index i) { return data + rows[i] * x.features; });
+  }
+};
+
+// y = matrix * x, or += if it `adds`. Memory is quickest in order, so the matrix is cut as it is stored.
+inline void apply(Matrix matrix, Columns x, Columns y, bool adds = false) {
+  const bool by_rows = matrix.across == 1;
+  const Index depth = x.features, width = x.width, stride = by_rows ? matrix.down : matrix.across;
+  const Index span = by_rows ? 24 : 192, step = pieces(depth, pieces(depth, by_rows ? 1536 : 128));
+  in_parallel(pieces(y.features, span), y.features * depth * width, [&](Index task) {
+    const Index top = task * span, rows = std::min(span, y.features - top);
     for (Index start = 0; start < depth; start += step) {
-      for (Index first = 0; first < out.columns; first += kPanel) {
-        const Index width = std::min(kPanel, out.columns - first), deep = std::min(step, depth - start);
-        auto panel = [at = packed + first * depth + start * kPanel](Index k) { return at + k * kPanel; };
-        auto sums = [at = all_sums + (step < depth ? first * block : 0)](Index i) { return at + i * kPanel; };
-        auto add = [&](auto factors, auto ahead) {
-          if (start) tiles<kRows, kVectors, true, V>(0, rows, 0, deep, factors, panel, sums, ahead);
-          else tiles<kRows, kVectors, false, V>(0, rows, 0, deep, factors, panel, sums, ahead);
-        };
-        const float* corner = &left(top, start);
-        auto by_rows = [=](Index i, Index k) -> const float& { return corner[i * down + k]; };
-        auto by_columns = [=](Index i, Index k) -> const float& { return corner[k * across + i]; };
-        // The first panel would wait for memory, and when decoding it is the only one. Memory is quickest in order.
-        const float* following = &left(top + block, 0) + start * block;
-        auto next_block = [=](Index i, Index k) { return following + i * deep + k * kRows; };
-        auto next_tile = [=](Index i, Index k) { return &by_columns(i + kRows + (k & (kRows > 8 ? 15 : 7)), k); };
-        auto with = [&](auto factors, auto ahead) { first ? add(factors, nullptr) : add(factors, ahead); };
-        across == 1 ? with(by_rows, next_block) : with(by_columns, next_tile);
-
-        if (start + deep < depth) continue;
-        if (out.across > 1) transpose(rows, width, sums, [=](Index j) { return &out(top, first + j); });
-        else
-          for (Index i = 0; i < rows; ++i) copy(sums(i), width, &out(top + i, first));
+      const Index deep = std::min(step, depth - start);
+      auto add = [&](auto factor, auto ahead) {
+        multiply(
+            rows, width, deep, factor, [from = x[start], width](Index k) { return from + k * width; },
+            [to = y[top], width](Index i) { return to + i * width; }, adds || start, ahead);
+      };
+      const float* corner = &matrix(top, start);
+      if (by_rows) {
+        const float* next = &matrix(top + 8) + start * span;
+        add([=](Index i, Index k) { return corner[i * stride + k]; },
+            [=](Index i, Index k, Index count) { return next + i * deep + k * count; });
+      } else {
+        const float* next = start + step < depth ? corner + step * stride : &matrix(top + span);
+        add([=](Index i, Index k) { return corner[k * stride + i]; },
+            [=](Index i, Index k, Index) { return next + k * stride + i; });
       }
     }
   });
 }
 
-inline void by_best_panels(ffi::ThreadPool& pool, Matrix<const float> left, Matrix<const float> right, Matrix<float> out) {
-#ifdef __AVX512F__
-  if (out.columns > 16) return by_panels<Widest, 12, 2>(pool, left, right, out);
-  by_panels<Widest, 12, 1>(pool, left, right, out);
-#else
-  if (out.columns > kWide) return by_panels<Vector, 6, 2>(pool, left, right, out);
-  by_panels<Vector, 12, 1>(pool, left, right, out);
-#endif
+// sums += y * x', which is the gradient of `apply`'s matrix.
+inline void add_outer(Columns y, Columns x, float* sums) {
+  constexpr Index kSpan = 48;
+  in_parallel(pieces(x.features, kSpan), y.features * x.features * x.width, [&](Index task) {
+    const Index first = task * kSpan, columns = std::min(kSpan, x.features - first);
+    alignas(64) float turned[kMostTokens * kSpan];
+    auto row = [&](Index token) { return turned + token * kSpan; };
+    transpose(columns, x.width, [=](Index j) { return x[first + j]; }, row);
+    multiply(
+        y.features, columns, x.width, [=](Index i, Index token) { return y[i][token]; }, row,
+        [=](Index i) { return sums + i * x.features + first; }, true);
+  });
 }
 
-inline bool are_zeros(const float* row, Index count) {
-  Whole others = {};
-  Index i = 0;
-  for (; i + kWide <= count; i += kWide) others |= load(row + i) != 0.f;
-  for (; i < count; ++i) others[0] |= row[i] != 0;
-  return sum_of(__builtin_convertvector(others & 1, Vector)) == 0;
-}
-
-inline ffi::Error product(ffi::ThreadPool pool, Floats a, Floats b, Result c, bool transpose_left,
-                          bool transpose_right) {
-  auto matrix = [](const Floats& x, bool transpose) {
-    Matrix<const float> stored{x.typed_data(), x.dimensions()[0], x.dimensions()[1], x.dimensions()[1], 1};
-    return transpose ? stored.transposed() : stored;
-  };
-  auto left = matrix(a, transpose_left), right = matrix(b, transpose_right);
-  // Padding comes last and is all zeros, as are its gradients, so its rows need no arithmetic.
-  while (!transpose_left && left.rows && are_zeros(&left(left.rows - 1, 0), left.columns)) --left.rows;
-  std::fill(c->typed_data() + left.rows * right.columns, c->typed_data() + c->element_count(), 0.f);
-  if (!left.rows) return ffi::Error::Success();
-  const Matrix<float> out{c->typed_data(), left.rows, right.columns, right.columns, 1};
-  const bool few_rows = out.rows * (out.columns + left.columns) < left.columns * out.columns;
-  if (few_rows) by_best_panels(pool, right.transposed(), left.transposed(), out.transposed());
-  else by_best_panels(pool, left, right, out);
+// Each row of `outputs` is the matrix, or its transpose, times that row of `inputs`.
+inline ffi::Error product(ffi::ThreadPool pool, Floats inputs, Floats stored, Result outputs, bool transposed) {
+  const Matrix own{stored.typed_data(), stored.dimensions()[0], stored.dimensions()[1], stored.dimensions()[1], 1};
+  const Matrix matrix = transposed ? own.transposed() : own;
+  std::vector<int32_t> rows(inputs.dimensions()[0]);
+  std::iota(rows.begin(), rows.end(), 0);
+  const Index multiplications = (rows.size() + kFewestTokens) * stored.element_count();
+  const Team team(pool, multiplications / 4);
+  in_parallel(Tokens::blocks(rows.size()), multiplications, [&](Index block) {
+    const Tokens tokens(rows, block);
+    const Columns x = tokens.gather<struct Factor>(inputs.typed_data(), matrix.columns), y = x.another<struct Product>(matrix.rows);
+    apply(matrix, x, y);
+    tokens.scatter(y, outputs->typed_data());
+  });
   return ffi::Error::Success();
 }

@@ -1,12 +1,9 @@
-// What the kernels are built from: vectors, a product of small matrices, and a loop over XLA's threads.
+// What the kernels are built from: vectors, and a product of small matrices.
 #pragma once
 
 #include <algorithm>
-#include <atomic>
 #include <cstdint>
 #include <cstring>
-#include <memory>
-#include <thread>
 #include <vector>
 
 #include "xla/ffi/api/ffi.h"
@@ -15,7 +12,22 @@ namespace ffi = xla::ffi;
 using Index = int64_t;
 using Floats = ffi::Buffer<ffi::F32>;
 using Integers = ffi::Buffer<ffi::S32>;
+using Flags = ffi::Buffer<ffi::PRED>;
 using Result = ffi::ResultBuffer<ffi::F32>;
+
+// Queries are [batch, length, kv_heads, group, dim], and keys and values [batch, length, kv_heads, dim].
+struct Heads {
+  Index batch, length, kv_heads, group, dim;
+
+  Index tokens() const { return batch * length; }
+  Index key_width() const { return kv_heads * dim; }
+  Index query_width() const { return group * key_width(); }
+};
+
+// The arrays that attention reads and writes, or their gradients.
+struct Attention {
+  float *queries, *keys, *values, *outputs;
+};
 
 // Heads are a multiple of a `Vector` wide. AVX-512 has twice the registers, each twice as wide, for what fills them.
 // Sums run in the same order in either, so the result is the same.
@@ -51,7 +63,7 @@ inline Widest exponential(Widest x) {
   constexpr float kRounder = 12582912.f;  // Adding 1.5 * 2^23 leaves the nearest whole number in the low bits.
   Widest rounded = x * 1.44269504f + kRounder, twos = rounded - kRounder;
   Widest r = x - twos * 0.693359375f + twos * 2.12194440e-4f, series = filled(1 / 720.f);
-  for (float term : {1 / 120.f, 1 / 24.f, 1 / 6.f, 0.5f, 1.f, 1.f}) series = series * r + term;
+  series = (((((series * r + 1 / 120.f) * r + 1 / 24.f) * r + 1 / 6.f) * r + 0.5f) * r + 1.f) * r + 1.f;
   return x < -80.f ? Widest{} : series * Widest((WidestWhole(rounded) + 127) << 23);
 }
 
@@ -107,75 +119,53 @@ T* scratch(Index count) {
   return memory.data() + (64 - reinterpret_cast<uintptr_t>(memory.data()) % 64) % 64 / sizeof(T);
 }
 
-// A tile of `multiply` whose sums stay in registers. `ahead(first, k)` is a place to have fetched meanwhile.
-template <int kRows, int kVectors, bool kAdds, typename V = Vector, typename Left, typename Right, typename Out,
-          typename Ahead = std::nullptr_t>
-inline void tiles(Index first, Index rows, Index column, Index depth, Left left, Right right, Out out, Ahead ahead = {}) {
+// A strip of `multiply`, in tiles whose sums stay in registers.
+template <int kRows, int kVectors, typename V, typename Left, typename Right, typename Out, typename Ahead>
+inline void tiles(Index first, Index rows, Index column, Index depth, Left left, Right right, Out out, bool adds,
+                  Ahead ahead) {
   constexpr int kStep = sizeof(V) / sizeof(float);
   for (; first + kRows <= rows; first += kRows) {
     V sums[kRows][kVectors] = {};
     for (Index k = 0; k < depth; ++k) {
       const float* row = right(k) + column;
-      if constexpr (!std::is_null_pointer_v<Ahead>) __builtin_prefetch(ahead(first, k), 0, 2);
-#pragma GCC unroll 12
+      if constexpr (!std::is_null_pointer_v<Ahead>) __builtin_prefetch(ahead(first, k, kRows), 0, 2);
+#pragma GCC unroll 8
       for (int i = 0; i < kRows; ++i) {
         float factor = left(first + i, k);
-#pragma GCC unroll 8
+#pragma GCC unroll 4
         for (int j = 0; j < kVectors; ++j) sums[i][j] += factor * load<V>(row + j * kStep);
       }
     }
-#pragma GCC unroll 12
-    for (int i = 0; i < kRows; ++i) {
 #pragma GCC unroll 8
-      for (int j = 0; j < kVectors; ++j) {
-        float* place = out(first + i) + column + j * kStep;
-        store(place, kAdds ? load<V>(place) + sums[i][j] : sums[i][j]);
-      }
+    for (int i = 0; i < kRows; ++i) {
+      float* place = out(first + i) + column;
+#pragma GCC unroll 4
+      for (int j = 0; j < kVectors; ++j) store(place + j * kStep, adds ? load<V>(place + j * kStep) + sums[i][j] : sums[i][j]);
     }
   }
-  if constexpr (kRows > 1) tiles<(kRows > 6 ? kRows / 2 : kRows - 1), kVectors, kAdds, V>(first, rows, column, depth, left, right, out);
+  constexpr int kFewer = kRows > 4 ? 4 : kRows == 4 ? 3 : 1;
+  if constexpr (kRows > 1) tiles<kFewer, kVectors, V>(first, rows, column, depth, left, right, out, adds, nullptr);
 }
 
-// out = left * right, or += with `kAdds`. `left(i, k)` is a number, and `right(k)` and `out(i)` point to rows, of a
+// out = left * right, or += if it `adds`. `left(i, k)` is a number, and `right(k)` and `out(i)` point to rows, of a
 // multiple of `kWide` columns. Each sum runs over k in order, so a row's result does not depend on the other rows.
-template <bool kAdds = false, typename Left, typename Right, typename Out>
-inline void multiply(Index rows, Index columns, Index depth, Left left, Right right, Out out) {
-  Index column = 0, vectors = columns / kWide;
-  if constexpr (kWidest > kWide) {
-    for (; column + 4 * kWidest <= columns; column += 4 * kWidest)
-      tiles<6, 4, kAdds, Widest>(0, rows, column, depth, left, right, out);
-    for (; column + 2 * kWidest <= columns; column += 2 * kWidest)
-      tiles<8, 2, kAdds, Widest>(0, rows, column, depth, left, right, out);
-    vectors -= column / kWide;
-  }
-  if (rows <= 3 && vectors % 4 == 0)
-    for (; column < columns; column += 4 * kWide) tiles<3, 4, kAdds>(0, rows, column, depth, left, right, out);
-  if (vectors % 3 == 0)
-    for (; column < columns; column += 3 * kWide) tiles<4, 3, kAdds>(0, rows, column, depth, left, right, out);
-  for (; column + 2 * kWide <= columns; column += 2 * kWide)
-    tiles<6, 2, kAdds>(0, rows, column, depth, left, right, out);
-  if (column < columns) tiles<6, 1, kAdds>(0, rows, column, depth, left, right, out);
-}
-
-// Runs `task(i)` for each i below `count`. Tasks write to places of their own, so the threads change no result.
-// The caller takes tasks too, and waits only for those that have begun: a busy pool cannot block it.
-template <typename Task>
-void in_parallel(ffi::ThreadPool& pool, Index count, Index multiplications, const Task& task) {
-  constexpr Index kWorthAThread = 1 << 20;
-  const Index threads = std::min({count, multiplications / kWorthAThread + 1, std::max<Index>(pool.num_threads(), 1)});
-  struct Counts {
-    std::vector<std::atomic<Index>> begun;
-    std::atomic<Index> joined{0}, ended{0};
-  };
-  std::shared_ptr<Counts> counts(new Counts{std::vector<std::atomic<Index>>(threads)});
-  // A thread takes its own share in order, so that what it has fetched ahead is its own, and then helps the others.
-  auto work = [counts, count, threads, &task] {
-    for (Index own = counts->joined++, turn = own; turn < own + threads; ++turn) {
-      const Index share = turn % threads, first = share * count / threads, end = (share + 1) * count / threads;
-      for (Index i; (i = first + counts->begun[share]++) < end; ++counts->ended) task(i);
-    }
-  };
-  for (Index i = 1; i < threads; ++i) pool.Schedule(decltype(work)(work));
-  work();
-  while (counts->ended < count) std::this_thread::yield();
+// `ahead(i, k, count)` is a place to have fetched while the tile of `count` rows from i is at k.
+template <typename Left, typename Right, typename Out, typename Ahead = std::nullptr_t>
+inline void multiply(Index rows, Index columns, Index depth, Left left, Right right, Out out, bool adds = false,
+                     Ahead ahead = {}) {
+  Index column = 0;
+#define STRIPS(kRows, kVectors, V)                                                           \
+  for (constexpr Index kStrip = kVectors * sizeof(V) / 4; column + kStrip <= columns; column += kStrip) \
+  tiles<kRows, kVectors, V>(0, rows, column, depth, left, right, out, adds, ahead)
+#ifdef __AVX512F__
+  STRIPS(6, 4, Widest);
+  STRIPS(8, 3, Widest);
+  STRIPS(8, 2, Widest);
+  STRIPS(8, 1, Widest);
+#else
+  if (rows <= 3 && columns % (4 * kWide) == 0) STRIPS(3, 4, Vector);
+  if (columns % (3 * kWide) == 0) STRIPS(4, 3, Vector);
+  STRIPS(6, 2, Vector);
+#endif
+  STRIPS(8, 1, Vector);
 }
