@@ -13,6 +13,7 @@ from comap_jax.models.config import Architecture, Lora
 from comap_jax.models.execution import Execution
 from comap_jax.models.kernels import cpu
 from comap_jax.models.qwen3 import Qwen3, initial_variables
+from comap_jax.sampling.cache import CachedAttention, empty_cache
 from tests.conftest import needs_a_compiler
 from tests.models.test_kernels import random_forest
 
@@ -80,6 +81,26 @@ def test_a_tree_that_no_query_sees_is_never_read():
     variables["params"]["embedding"][0] = np.nan
     hidden, _ = model.apply(variables, tree, TreeAttention(np.arange(192)[None], 96 * tree + 96))
     assert np.isnan(hidden[:, :96]).all() and np.isfinite(hidden[:, 96:]).all()
+
+
+def test_rematerialising_keeps_only_each_layers_input():
+    def memory(rematerialise):
+        model = Qwen3(dataclasses.replace(SHAPE, layers=12), execution=Execution(False, rematerialise, "cpu"))
+        gradient = jax.jit(jax.grad(lambda it: model.apply(it, np.zeros((1, 512), int), method="logits").sum()))
+        return gradient.lower(random_variables(model)).compile().memory_analysis().temp_size_in_bytes
+
+    assert 5 * memory("layers") < memory("elementwise")
+
+
+def test_what_a_cache_held_before_it_was_written_is_never_used():
+    model = Qwen3(SHAPE, execution=Execution(attention="cpu"))
+    variables, tokens = random_variables(model), np.random.default_rng(0).integers(0, 64, (1, 100))
+    expected, _ = Qwen3(SHAPE).apply(variables, tokens, TreeAttention.causal(1, 100))
+    cache = jax.tree.map(lambda x: np.full(x.shape, np.nan, x.dtype), empty_cache(model, 3))
+    for positions in (np.arange(99).reshape(3, 33), np.array([[99]])):
+        attention = CachedAttention(np.tile([2, 0], (len(positions), 1)), positions)
+        hidden, cache = model.apply(variables, tokens[0, positions], attention, cache)
+        np.testing.assert_allclose(hidden, expected[0, positions], atol=1e-5)
 
 
 @pytest.mark.parametrize("sizes", [(1, 1, 1), (7, 33, 21), (16, 64, 200), (100, 1601, 40), (1000, 8, 50), (9, 900, 1)])

@@ -48,7 +48,8 @@ inline void fetch(const float* row, Index count) {
 }
 
 inline Index paged_multiplications(Heads shape, const int32_t* positions) {
-  return 2 * std::accumulate(positions, positions + shape.tokens(), shape.tokens()) * (shape.group + 4) * shape.key_width();
+  return 2 * std::accumulate(positions, positions + shape.tokens(), shape.tokens()) * (shape.group + 4) *
+         shape.key_width();
 }
 
 inline void attend_to_pages(Heads shape, Pages pages, Attention it) {
@@ -68,18 +69,22 @@ inline void attend_to_pages(Heads shape, Pages pages, Attention it) {
 
     for (Index row = 0; row < rows; ++row) copy(it.queries + place(row), dim, vectors + row * dim);
     for (Index first = 0; first < live; first += size) {
-      const float *page = page_of(pages.keys, first), *next = first + size < live ? page_of(pages.keys, first + size) : page_of(pages.values, 0);
+      const float *page = page_of(pages.keys, first),
+                  *next = first + size < live ? page_of(pages.keys, first + size) : page_of(pages.values, 0);
       multiply(
           rows, std::min(size, count - first), dim, [=](Index row, Index d) { return vectors[row * dim + d]; },
-          [=](Index d) { return fetch(next + d * size, size), page + d * size; }, [=](Index row) { return scores + row * count + first; });
+          [=](Index d) { return fetch(next + d * size, size), page + d * size; },
+          [=](Index row) { return scores + row * count + first; });
     }
     for (Index row = 0; row < rows; ++row) totals[row] = weigh(scores + row * count, own[row / group] + 1, count);
     std::fill_n(vectors, rows * dim, 0.f);
     for (Index first = 0; first < live; first += size) {
-      const float *page = page_of(pages.values, first), *next = first + size < live ? page_of(pages.values, first + size) : page;
+      const float *page = page_of(pages.values, first),
+                  *next = first + size < live ? page_of(pages.values, first + size) : page;
       multiply(
           rows, dim, std::min(size, live - first), [=](Index row, Index k) { return scores[row * count + first + k]; },
-          [=](Index k) { return fetch(next + k * dim, dim), page + k * dim; }, [=](Index row) { return vectors + row * dim; }, true);
+          [=](Index k) { return fetch(next + k * dim, dim), page + k * dim; },
+          [=](Index row) { return vectors + row * dim; }, true);
     }
     for (Index row = 0; row < rows; ++row)
       for (Index d = 0; d < dim; d += kWide)

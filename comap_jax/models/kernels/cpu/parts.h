@@ -27,7 +27,9 @@ struct Norm {
   Columns forward(Columns x, Columns y) const {
     for (Index first = 0, size = scale.rows; first < x.features; first += size) {
       const Columns head = x.part(first, size), gain = gains(head);
-      y.part(first, size).fill([=, scale = scale](Index f, Index t) { return head.get(f, t) * (gain.get(0, t) * scale(f)); });
+      y.part(first, size).fill([=, scale = scale](Index f, Index t) {
+        return head.get(f, t) * (gain.get(0, t) * scale(f));
+      });
     }
     return y;
   }
@@ -81,7 +83,9 @@ struct Dropout {
     Bits starts[kMostTokens / kWidest];
     for (Index t = 0; t < x.width; t += kWidest) starts[t / kWidest] = mixed(load<Bits>(rows + t) ^ first, seed[1]);
     const Columns y = x.another<Dropout>();
-    y.fill([=](Index f, Index t) { return mixed(mixed(starts[t / kWidest], f), first) < least ? Widest{} : x.get(f, t) * gain; });
+    y.fill([=](Index f, Index t) {
+      return mixed(mixed(starts[t / kWidest], f), first) < least ? Widest{} : x.get(f, t) * gain;
+    });
     return y;
   }
 };

@@ -52,14 +52,18 @@ struct Tokens {
 
   static Index blocks(Index tokens) { return pieces(tokens, kMostTokens); }
   Tokens(const std::vector<int32_t>& all, Index block) {
-    auto start = [size = Index(all.size())](Index i) { return i * pieces(size, kFewestTokens) / blocks(size) * kFewestTokens; };
+    auto start = [size = Index(all.size())](Index i) {
+      return i * pieces(size, kFewestTokens) / blocks(size) * kFewestTokens;
+    };
     first = start(block), width = start(block + 1) - first;
     rows = all.data() + first, count = std::min<Index>(width, all.size() - first);
   }
 
   Columns gather(const float* data, Columns x) const {
     if (count < width) std::fill_n(x.data, x.features * width, 0.f);
-    transpose(count, x.features, [=, rows = rows](Index i) { return data + rows[i] * x.features; }, [=](Index j) { return x[j]; });
+    transpose(
+        count, x.features, [=, rows = rows](Index i) { return data + rows[i] * x.features; },
+        [=](Index j) { return x[j]; });
     return x;
   }
   template <typename Owner>
@@ -67,7 +71,9 @@ struct Tokens {
     return gather(data, {scratch<Owner>(features * width), features, width});
   }
   void scatter(Columns x, float* data) const {
-    transpose(x.features, count, [=](Index j) { return x[j]; }, [=, rows = rows](Index i) { return data + rows[i] * x.features; });
+    transpose(
+        x.features, count, [=](Index j) { return x[j]; },
+        [=, rows = rows](Index i) { return data + rows[i] * x.features; });
   }
 };
 
@@ -106,7 +112,8 @@ inline void add_outer(Columns y, Columns x, float* sums) {
     const Index first = task * kSpan, columns = std::min(kSpan, x.features - first);
     alignas(64) float turned[kMostTokens * kSpan];
     auto row = [&](Index token) { return turned + token * kSpan; };
-    transpose(columns, x.width, [=](Index j) { return x[first + j]; }, row);
+    transpose(
+        columns, x.width, [=](Index j) { return x[first + j]; }, row);
     multiply(
         y.features, columns, x.width, [=](Index i, Index token) { return y[i][token]; }, row,
         [=](Index i) { return sums + i * x.features + first; }, true);
@@ -123,7 +130,8 @@ inline ffi::Error product(ffi::ThreadPool pool, Floats inputs, Floats stored, Re
   const Team team(pool, multiplications / 4);
   in_parallel(Tokens::blocks(rows.size()), multiplications, [&](Index block) {
     const Tokens tokens(rows, block);
-    const Columns x = tokens.gather<struct Factor>(inputs.typed_data(), matrix.columns), y = x.another<struct Product>(matrix.rows);
+    const Columns x = tokens.gather<struct Factor>(inputs.typed_data(), matrix.columns),
+                  y = x.another<struct Product>(matrix.rows);
     apply(matrix, x, y);
     tokens.scatter(y, outputs->typed_data());
   });

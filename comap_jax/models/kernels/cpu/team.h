@@ -55,6 +55,7 @@ class Team {
     member_ = {shared_.get(), 0, false};
     for (Index i = 1; i < threads; ++i)
       pool.Schedule([shared = shared_] {
+        if (member_.team) return;  // A full queue makes the caller run this itself.
         for (member_ = {shared.get(), shared->joined++, true}; !shared->is_done;) help();
         member_ = {};
       });
@@ -63,7 +64,6 @@ class Team {
     if (shared_) shared_->is_done = true, member_ = {};
   }
 
-  // A task may have a loop of its own, which threads with nothing else to do will join. Its tasks may not.
   template <typename Task>
   friend void in_parallel(Index count, Index multiplications, const Task& task);
 
@@ -88,7 +88,7 @@ class Team {
   }
 };
 
-// Runs `task(i)` for each i below `count`.
+// Runs `task(i)` for each i below `count`. A task may have such a loop too, one deep, and idle threads will join it.
 template <typename Task>
 void in_parallel(Index count, Index multiplications, const Task& task) {
   const auto [team, own, is_inner] = Team::member_;

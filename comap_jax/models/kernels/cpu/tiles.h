@@ -50,7 +50,9 @@ inline T load(const void* place) {
   return x;
 }
 template <typename T>
-inline void store(float* place, T x) { std::memcpy(place, &x, sizeof x); }
+inline void store(float* place, T x) {
+  std::memcpy(place, &x, sizeof x);
+}
 
 inline Widest filled(float value) { return value - Widest{}; }
 inline Widest larger(Widest a, Widest b) { return a > b ? a : b; }
@@ -140,7 +142,8 @@ inline void tiles(Index first, Index rows, Index column, Index depth, Left left,
     for (int i = 0; i < kRows; ++i) {
       float* place = out(first + i) + column;
 #pragma GCC unroll 4
-      for (int j = 0; j < kVectors; ++j) store(place + j * kStep, adds ? load<V>(place + j * kStep) + sums[i][j] : sums[i][j]);
+      for (int j = 0; j < kVectors; ++j)
+        store(place + j * kStep, adds ? load<V>(place + j * kStep) + sums[i][j] : sums[i][j]);
     }
   }
   constexpr int kFewer = kRows > 4 ? 4 : kRows == 4 ? 3 : 1;
@@ -154,7 +157,7 @@ template <typename Left, typename Right, typename Out, typename Ahead = std::nul
 inline void multiply(Index rows, Index columns, Index depth, Left left, Right right, Out out, bool adds = false,
                      Ahead ahead = {}) {
   Index column = 0;
-#define STRIPS(kRows, kVectors, V)                                                           \
+#define STRIPS(kRows, kVectors, V)                                                                      \
   for (constexpr Index kStrip = kVectors * sizeof(V) / 4; column + kStrip <= columns; column += kStrip) \
   tiles<kRows, kVectors, V>(0, rows, column, depth, left, right, out, adds, ahead)
 #ifdef __AVX512F__

@@ -50,7 +50,8 @@ class Block {
   // The listed keys are taken a run at a time, so that their scores stay in the nearest cache.
   template <typename Work>
   void for_runs(Work work) {
-    for (; listed_ > 0; listed_ -= count, keys_ += count, places_ += count) count = std::min(kKeysAtOnce, listed_), work();
+    for (; listed_ > 0; listed_ -= count, keys_ += count, places_ += count)
+      count = std::min(kKeysAtOnce, listed_), work();
   }
 
   // The product of each of the run's rows of `memory` with each of `columns`.
@@ -129,7 +130,8 @@ inline void attend_in_trees(Heads shape, const int32_t* ends, const bool* needed
       }
       block.mix(it.values, scores, columns);
     });
-    for (Index at = 0; at < size; at += kWidest) store(columns + at, load<Widest>(columns + at) / totals[at / kWidest % kVectors]);
+    for (Index at = 0; at < size; at += kWidest)
+      store(columns + at, load<Widest>(columns + at) / totals[at / kWidest % kVectors]);
     block.scatter(columns, it.outputs);
     for (Index row = 0; row < block.rows; ++row)
       log_totals[block.query(row)] =
@@ -144,7 +146,8 @@ inline Index tree_parts(Heads shape) { return pieces(kFewestTasks, shape.batch *
 inline void attend_in_trees_backward(Heads shape, const int32_t* ends, const bool* needed, Attention it,
                                      const float* log_totals, Attention d) {
   const Index heads = shape.kv_heads, parts = tree_parts(shape), each = shape.tokens() * shape.key_width();
-  in_parallel(2 * parts, 32 * each, [&](Index i) { std::fill_n((i % 2 ? d.keys : d.values) + i / 2 * each, each, 0.f); });
+  in_parallel(2 * parts, 32 * each,
+              [&](Index i) { std::fill_n((i % 2 ? d.keys : d.values) + i / 2 * each, each, 0.f); });
   in_parallel(shape.batch * heads * parts, 512 * shape.tokens() * shape.query_width(), [&](Index task) {
     const Index part = task % parts, of_part = part * each;
     for (Index index = part; index < Block::blocks(shape); index += parts) {
