@@ -98,7 +98,7 @@ class Stack(NamedTuple):
             weights += [params[it]["scale"] if it in params else absent for it in norms]
             for it in projections:
                 adapter = self.variables["lora"][it] if self.lora else {"a": absent, "b": absent}
-                weights += params[it]["kernel"], params[it].get("bias", absent), adapter["a"].mT, adapter["b"]
+                weights += params[it]["kernel"], params[it].get("bias", absent), adapter["a"], adapter["b"]
         return tuple(it.astype(jnp.float32) for it in weights)
 
 

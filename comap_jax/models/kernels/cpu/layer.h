@@ -15,8 +15,21 @@ struct Pass : Tokens {
 
   Columns keep(Index features) { return {std::exchange(kept, kept + features * width), features, width}; }
   Norm norm() { return {*weights++, epsilon}; }
+
+  // Of several roles' adapters side by side, it takes only the run of ranks that some token here uses.
   Projection projection() {
-    const Projection next{weights[0], weights[1], weights[2], weights[3], dropout, strengths, keep(strengths.features)};
+    auto is_idle = [&](Index rank) { return std::count(strengths[rank], strengths[rank + 1], 0.f) == width; };
+    Index first = 0, ranks = strengths.features;
+    while (ranks && is_idle(first)) ++first, --ranks;
+    while (ranks && is_idle(first + ranks - 1)) --ranks;
+    const Weight a{weights[2].transposed(), weights[2].gradient};
+    const Projection next{weights[0],
+                          weights[1],
+                          a.part(first, ranks),
+                          weights[3].part(first, ranks),
+                          dropout,
+                          strengths.part(first, ranks),
+                          keep(ranks)};
     weights += 4, dropout.seed += dropout.seed ? 2 : 0;
     return next;
   }

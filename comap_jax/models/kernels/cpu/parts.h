@@ -7,6 +7,9 @@
 struct Weight : Matrix {
   float* gradient;
 
+  Weight part(Index first, Index count) const {
+    return {{&(*this)(first), count, columns, down, across}, gradient ? gradient + first * columns : nullptr};
+  }
   template <typename Value>
   void add_over_tokens(Index width, Value value) const {
     for (Index feature = 0; gradient && feature < rows; ++feature) {

@@ -155,11 +155,19 @@ class Stack {
     });
 
     in_parallel(kCount, 16 * parts * starts[kCount], [&](Index i) {
-      for (Index size = starts[i + 1] - starts[i], at = 0; at < size; at += kWide) {
+      const Index size = starts[i + 1] - starts[i], rank = strengths_.dimensions().back();
+      if (!size) return;
+      float *sums = into->sums + starts[i], *result = into->results[kFirst + i].typed_data() + layer * size;
+      const bool is_turned = (i - Half::kNorms) % 4 == 2;  // As `Pass` turns an adapter's `a`.
+      for (Index at = 0; at < size; at += kWide) {
         Vector sum = {};
-        for (Index part = 0; part < parts; ++part) sum += load(into->sums + part * starts[kCount] + starts[i] + at);
-        store(into->results[kFirst + i].typed_data() + layer * size + at, sum);
+        for (Index part = 0; part < parts; ++part) sum += load(sums + part * starts[kCount] + at);
+        store((is_turned ? sums : result) + at, sum);
       }
+      if (is_turned)
+        transpose(
+            rank, size / rank, [=](Index r) { return sums + r * (size / rank); },
+            [=](Index k) { return result + k * rank; });
     });
   }
 };
