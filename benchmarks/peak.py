@@ -1,4 +1,4 @@
-"""The most float32 arithmetic that this machine's cores can do. No product of matrices reaches it.
+"""The most float32 arithmetic that this machine's cores can do, and the fastest that they can read its memory.
 
 python -m benchmarks.peak
 """
@@ -10,7 +10,10 @@ import shlex
 import subprocess
 import tempfile
 import timeit
+from collections.abc import Callable
 from concurrent import futures
+
+import numpy as np
 
 #: Independent multiply-adds on the widest registers, with nothing to load or store.
 _SOURCE = """
@@ -43,18 +46,28 @@ extern "C" long spin(long turns) {
 _TURNS = 20_000_000
 
 
+def _seconds(work: Callable[[int], object], cores: int) -> float:
+    """The best of several tries, with each core given its number."""
+    with futures.ThreadPoolExecutor(cores) as pool:
+        return min(timeit.repeat(lambda: list(pool.map(work, range(cores))), number=1, repeat=20))
+
+
 def flops_per_second() -> float:
-    """The best of several tries, on all the cores that this process may use."""
     with tempfile.TemporaryDirectory() as folder:
         flags = "-O3", "-march=native", "-ffp-contract=fast", "-shared", "-fPIC", "-x", "c++", "-"
         built = pathlib.Path(folder, "spin.so")
         compiler = shlex.split(os.environ.get("CXX") or "c++")
         subprocess.run([*compiler, *flags, "-o", built], input=_SOURCE, text=True, check=True)
         spin = ctypes.CFUNCTYPE(ctypes.c_long, ctypes.c_long)(("spin", ctypes.CDLL(str(built))))
-    with futures.ThreadPoolExecutor(cores := len(os.sched_getaffinity(0))) as pool:
-        seconds = min(timeit.repeat(lambda: list(pool.map(spin, [_TURNS] * cores)), number=1, repeat=20))
-    return cores * spin(_TURNS) / seconds
+    cores = len(os.sched_getaffinity(0))
+    return cores * spin(_TURNS) / _seconds(lambda _: spin(_TURNS), cores)
+
+
+def bytes_per_second() -> float:
+    cores = len(os.sched_getaffinity(0))
+    memory = np.ones((cores, 2**28 // cores), np.int32)
+    return memory.nbytes / _seconds(lambda core: memory[core].max(), cores)
 
 
 if __name__ == "__main__":
-    print(f"{flops_per_second() / 1e9:.1f} GFLOP/s")
+    print(f"{flops_per_second() / 1e9:.1f} GFLOP/s, {bytes_per_second() / 1e9:.1f} GB/s")

@@ -66,20 +66,33 @@ def flops_per_decision(workload: Workload, shape: Architecture) -> dict[str, flo
     }
 
 
+def decoding_per_decision(workload: Workload, shape: Architecture) -> tuple[float, float]:
+    """Its arithmetic, and the bytes that it reads in float32: its own keys and values, and its share of the weights."""
+    written = sum(new for _, _, new in workload.calls())
+    keys = sum(new * (prompt + new / 2) for _, prompt, new in workload.calls())
+    weights = useful_flops(shape, written, 0, written) / 2 / workload.episodes
+    cached = keys * shape.layers * 2 * shape.kv_heads * shape.head_dim
+    return useful_flops(shape, written, keys, written), 4 * (weights + cached)
+
+
 def side_by_side(workload: Workload, peers: Sequence[str], tunix: str) -> tuple[dict[str, float], dict[str, Any]]:
     """The ratios of one run, and each contender's seconds."""
-    rate, ours = peak.flops_per_second(), run("ours", workload)
+    rate, bandwidth, ours = peak.flops_per_second(), peak.bytes_per_second(), run("ours", workload)
     shape, seconds = ours.pop("architecture"), {"ours": ours}
     for peer in peers:
         seconds[peer] = (
             run(peer, workload, tunix, architecture=shape) if peer == "google_tunix" else run(peer, workload)
         )
-    rate = max(rate, peak.flops_per_second())
+    rate, bandwidth = max(rate, peak.flops_per_second()), max(bandwidth, peak.bytes_per_second())
     result = {name: seconds[peer][phase] / ours[phase] for name, (phase, peer) in RATIOS.items() if peer in seconds}
     least = flops_per_decision(workload, Architecture(**shape))
     assert least["collect"] <= ours.pop("sampled_flops"), "The samplers did less than the limit counts: it is no bound."
     for phase, flops in least.items():
         result |= {f"{phase}_gflop_per_decision": flops / 1e9, f"{phase}_share_of_limit": flops / rate / ours[phase]}
+    decoding, read = decoding_per_decision(workload, Architecture(**shape))
+    waiting = max(0, read / bandwidth - decoding / rate)
+    result["collect_share_with_memory"] = 1 / (1 + waiting * rate / least["collect"])
+    result |= {"decode_gb_per_decision": read / 1e9, "peak_gb_per_second": bandwidth / 1e9}
     return result | {"peak_gflops": rate / 1e9, "peak_memory_mb": ours.pop("peak_memory_mb")}, seconds
 
 

@@ -27,7 +27,7 @@ class Model:
     #: Run the layers as one loop. With None, a CPU unrolls them to sample, and to train a shallow model.
     scan: ClassVar[bool | None] = None
     #: The training kernel. "auto" is "pallas" on a TPU, "cudnn" on a GPU that has it, "cpu" on a CPU with a
-    #: C++ compiler, and otherwise "blocks". "cpu" does the sampler's attention and the large products too.
+    #: C++ compiler, and otherwise "blocks". "cpu" runs whole layers, and samples too.
     attention: Literal["auto", "blocks", "pallas", "cudnn", "cpu"] = "auto"
     #: In its own tokenizer, a word with its number, such as "mug 2", is one token.
     whole_names: bool = False
