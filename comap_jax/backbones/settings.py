@@ -24,7 +24,7 @@ class Model:
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     #: What the backward pass computes again, to save memory: "nothing", "elementwise" or whole "layers".
     rematerialise: Literal["nothing", "elementwise", "layers"] = "layers"
-    #: Run the layers as one loop. With None, a CPU unrolls them to sample, and to train a shallow model.
+    #: Run the layers as one loop. With None, XLA on a CPU unrolls them to sample, and to train a shallow model.
     scan: ClassVar[bool | None] = None
     #: The training kernel. "auto" is "pallas" on a TPU, "cudnn" on a GPU that has it, "cpu" on a CPU with a
     #: C++ compiler, and otherwise "blocks". "cpu" runs whole layers, and samples too.

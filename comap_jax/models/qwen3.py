@@ -188,7 +188,8 @@ class Layers(nn.Module):
         seeds: Variables = {}
         if self.lora and self.lora.dropout and self.has_rng("dropout"):
             names = sorted(self.variables["lora"])
-            seeds = dict(zip(names, jax.random.bits(self.make_rng("dropout"), (len(names), count, 2)), strict=True))
+            bits = jax.random.bits(self.make_rng("dropout"), (len(names), count, 2), jnp.uint32)
+            seeds = dict(zip(names, bits, strict=True))
         if execution.native:
             stack = cpu.Stack(self.shape, self.lora, self.variables, seeds, attention.ranks, live, wanted, rotation)
             return attention.through(stack, x, cache, execution)

@@ -84,9 +84,8 @@ def empty_cache(model: Qwen3, pages: int) -> Cache:
     if not _is_by_head(model.execution):
         rows = shape.layers, pages, size, shape.kv_heads * shape.head_dim
         return ByToken(jnp.zeros(rows, model.dtype), jnp.zeros(rows, model.dtype))
-    keys, values = (
-        (shape.layers, pages, shape.kv_heads, *it) for it in ((shape.head_dim, size), (size, shape.head_dim))
-    )
+    heads = shape.layers, pages, shape.kv_heads
+    keys, values = (*heads, shape.head_dim, size), (*heads, size, shape.head_dim)
     if model.execution.native:
         return ByHead(*cpu.unwritten(keys, values))
     return ByHead(jnp.zeros(keys, model.dtype), jnp.zeros(values, model.dtype))

@@ -9,7 +9,7 @@
 inline float* in_huge_pages(float* data, Index count) {
 #ifdef MADV_HUGEPAGE
   const uintptr_t start = reinterpret_cast<uintptr_t>(data) & ~uintptr_t{0xFFFF};
-  if (count > 1 << 22) madvise(reinterpret_cast<void*>(start), count * sizeof(float), MADV_HUGEPAGE);
+  if (data && count > 1 << 22) madvise(reinterpret_cast<void*>(start), count * sizeof(float), MADV_HUGEPAGE);
 #endif
   return data;
 }
@@ -19,6 +19,8 @@ struct Room : std::unique_ptr<float, decltype(&std::free)> {
       : unique_ptr(in_huge_pages(static_cast<float*>(std::aligned_alloc(64, (count / 16 + 1) * 64)), count),
                    std::free) {}
 };
+
+inline ffi::Error out_of_memory() { return {ffi::ErrorCode::kResourceExhausted, "Out of memory in the CPU's kernel."}; }
 
 inline void forward_in_trees(const Stack& stack, const int32_t* ends, Index layer, const float* x, float* y, Record it,
                              bool keeps) {
@@ -36,6 +38,7 @@ inline ffi::Error tree_forward(ffi::ThreadPool pool, ffi::RemainingArgs argument
   if (keeps && Index(records->element_count()) != stack.layers * stack.record_size)
     return ffi::Error::InvalidArgument("The layers' records have another size than the kernel needs.");
   const Room room(keeps ? 0 : stack.attention_size);
+  if (!room) return out_of_memory();
   for (Result it : {states, records}) in_huge_pages(it->typed_data(), it->element_count());
   const Team team(pool, stack.multiplications);
   const float* x = stack.input.typed_data();
@@ -64,6 +67,7 @@ inline ffi::Error tree_backward(ffi::ThreadPool pool, ffi::RemainingArgs argumen
               keys = tree_parts(shape) * shape.tokens() * shape.key_width();
   const bool were_kept = records.element_count();
   const Room room(were_kept ? 0 : stack.record_size), sums(stack.sums_size(d_weights)), heads(2 * (queries + keys));
+  if (!room || !sums || !heads) return out_of_memory();
   const Attention d{heads.get(), heads.get() + queries, heads.get() + queries + keys, heads.get() + queries + 2 * keys};
   const Team team(pool, stack.multiplications);
   std::copy_n(d_output.typed_data(), stack.state_size, gradient);
