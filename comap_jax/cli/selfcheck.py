@@ -94,9 +94,8 @@ class SelfCheck:
         name, length = model.execution.attention, self._experiment.packing.row_length
         if name == "blocks":
             return "skipped, since this run uses the reference itself"
-        if model.execution.native:
-            trial = functools.partial(trials.layer_error, name)
-        else:
+        trial: Callable[..., float] = trials.layer_error
+        if not model.execution.native:
             trial = functools.partial(trials.tree_error, attention.kernel(name).tree_attention)
         error = max(self._hosts.each(lambda: [trial(model.shape, model.dtype, length)]))
         if not error < trials.TOLERANCE:

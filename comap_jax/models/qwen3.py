@@ -27,12 +27,8 @@ Hidden = Float[Array, "*batch width"]
 Mask = Bool[Array, "batch length"]
 
 
-def _linear(
-    x: Float[Array, "*batch inputs"], weight: Float[Array, "outputs inputs"], dtype: DTypeLike, native: bool = False
-) -> Array:
+def _linear(x: Float[Array, "*batch inputs"], weight: Float[Array, "outputs inputs"], dtype: DTypeLike) -> Array:
     rows, weight = x.reshape(-1, x.shape[-1]), weight.astype(x.dtype)
-    if native:
-        return cpu.linear(rows, weight).reshape(*x.shape[:-1], -1)
 
     def plainly() -> Array:
         return jnp.matmul(rows, weight.T, preferred_element_type=dtype)
@@ -254,7 +250,11 @@ def unembedding(variables: Variables) -> Float[Array, "vocabulary width"]:
 def token_logits(
     hidden: Hidden, table: Float[Array, "vocabulary width"], token_count: int | None, native: bool = False
 ) -> Float[Array, "*batch vocabulary"]:
-    logits = _linear(hidden, table, jnp.float32, native)
+    if native:
+        rows = hidden.reshape(-1, hidden.shape[-1])
+        logits = cpu.linear(rows, table.astype(rows.dtype)).reshape(*hidden.shape[:-1], -1)
+    else:
+        logits = _linear(hidden, table, jnp.float32)
     if token_count is None or token_count >= len(table):
         return logits
     return jnp.where(jnp.arange(len(table)) < token_count, logits, -1e30)

@@ -40,10 +40,10 @@ def tree_error(attend: Callable[..., Queries], shape: Architecture, dtype: DType
     return _error(results, attend, blocks.tree_attention, shapes, dtype)
 
 
-def layer_error(name: str, shape: Architecture, dtype: DTypeLike, length: int) -> float:
-    """Likewise, but of what a whole layer adds, since a CPU has no smaller kernel."""
+def layer_error(shape: Architecture, dtype: DTypeLike, length: int) -> float:
+    """Likewise, but of what a whole layer adds on a CPU, which has no smaller kernel."""
     one, attention = dataclasses.replace(shape, layers=1), TreeAttention(jnp.arange(length)[None], _trees(length))
-    ours, plain = (Layers(one, None, Execution(attention=it)) for it in (name, "blocks"))
+    ours, plain = (Layers(one, None, Execution(attention=it)) for it in ("cpu", "blocks"))
     rest = *jnp.ones((2, 1, length), bool), attention, None
 
     def results(layers: Layers, x: jax.Array) -> list[jax.Array]:
